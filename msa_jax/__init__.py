@@ -1,0 +1,1 @@
+"""MiniMax-M3 and its sparse attention in JAX."""
