@@ -1,0 +1,28 @@
+"""The operations of MiniMax Sparse Attention over a paged cache: arrays in, arrays out."""
+
+from pallas_kernels.attention import dense_attention, sparse_attention
+from pallas_kernels.cache import Cache, copy_pages, init_cache, read_pages
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.experts import expert_mlp, swiglu
+from pallas_kernels.front import Gains, append, rope_table, rotate_and_append
+from pallas_kernels.indexer import block_scores, select_blocks
+from pallas_kernels.spans import Spans
+
+__all__ = [
+    "Backend",
+    "Cache",
+    "Gains",
+    "Spans",
+    "append",
+    "block_scores",
+    "copy_pages",
+    "dense_attention",
+    "expert_mlp",
+    "init_cache",
+    "read_pages",
+    "rope_table",
+    "rotate_and_append",
+    "select_blocks",
+    "sparse_attention",
+    "swiglu",
+]

@@ -1,0 +1,51 @@
+"""Causal attention over a paged cache: over chosen blocks, or over all."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import dispatch
+from pallas_kernels.attention import reference
+from pallas_kernels.cache import Cache
+from pallas_kernels.checks import check_array
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.spans import Spans, checked_spans
+
+
+def sparse_attention(
+    q: jax.Array,
+    cache: Cache,
+    blocks: jax.Array,
+    spans: Spans,
+    *,
+    scale: float | None = None,
+    backend: Backend = "auto",
+) -> jax.Array:
+    """Attend to the tokens of `blocks` `[T, G, k]` that are not in the row's future: `[T, H, D]` -> `[T, H, D]`.
+
+    Head `h` belongs to group `h // (H // G)`. A row's ids must not repeat. Negative ids, future blocks and pages
+    outside the pool are skipped, and a row with nothing to attend to gives zeros. `scale` defaults to `D ** -0.5`.
+    """
+    return _attention("sparse_attention", q, cache, blocks, spans, scale, backend)
+
+
+def dense_attention(
+    q: jax.Array, cache: Cache, spans: Spans, *, scale: float | None = None, backend: Backend = "auto"
+) -> jax.Array:
+    """`sparse_attention` with every block chosen."""
+    return _attention("dense_attention", q, cache, None, spans, scale, backend)
+
+
+def _attention(
+    op: str, q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, scale: float | None, backend: Backend
+) -> jax.Array:
+    check_array(op, "q", q, ("T", "H", cache.head_dim))
+    if q.shape[1] % cache.num_kv_heads:
+        raise ValueError(f"{op}: q has {q.shape[1]} heads; it needs a multiple of the cache's {cache.num_kv_heads}")
+    if q.dtype.itemsize < 2:
+        raise ValueError(f"{op}: q has dtype {q.dtype}; it must have 16 bits or more")
+    if op == "sparse_attention":
+        check_array(op, "blocks", blocks, (len(q), cache.num_kv_heads, "top_k"), jnp.integer)  # type: ignore[arg-type]
+    spans = checked_spans(op, spans, len(q), cache.page_size)
+    scale = cache.head_dim**-0.5 if scale is None else float(scale)
+    dispatch.choose(op, backend)
+    return reference.attention(q, cache, blocks, spans, scale=scale)
