@@ -1,0 +1,149 @@
+"""Grouped-query attention over a paged cache: dense, and MiniMax Sparse Attention (MSA)."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import pallas_kernels as pk
+from msa_jax.config import ModelConfig
+from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
+from msa_jax.model.linear import Linear
+from msa_jax.model.norm import RMSNorm
+from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
+
+
+class Attention(nnx.Module):
+    """Dense causal attention. One projection yields the query heads, then the key heads, then the value heads."""
+
+    def __init__(self, config: ModelConfig, *, dtype: DTypeLike = "float32", rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
+        heads = config.num_heads + 2 * config.num_kv_heads
+        self.qkv = Linear(config.hidden_size, heads * config.head_dim, dtype=self.dtype, rngs=rngs)
+        self.out = Linear(config.num_heads * config.head_dim, config.hidden_size, dtype=self.dtype, rngs=rngs)
+        self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
+
+    def __call__(self, x: jax.Array, lengths: ArrayLike, *, backend: pk.Backend = "reference") -> jax.Array:
+        """Attends within each sequence of a right-padded batch: `[B, T, hidden]` and `[B]` to `[B, T, hidden]`.
+
+        It keeps no cache, gives zeros in the padding, and is differentiable on the reference back end.
+        """
+        if x.ndim != 3 or x.shape[-1] != self.config.hidden_size:
+            raise ValueError(f"x has shape {x.shape}; it must be [batch, tokens, {self.config.hidden_size}]")
+        batch, width, _ = x.shape
+        spans = whole_sequences(lengths, batch, width, self.config.block_size)
+        rows = Rows.of(spans, batch * width, self.config)
+        cache = self.init_cache(spans.page_table.size)
+        out, _, _ = self.forward(pack(jnp.asarray(x), spans), cache, rows, backend=backend)
+        return unpack(out, spans)
+
+    def init_cache(
+        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+    ) -> pk.Cache:
+        return self._pages(num_pages, kv_dtype, 0, self.dtype)
+
+    def forward(
+        self,
+        x: jax.Array,
+        cache: pk.Cache,
+        rows: Rows,
+        *,
+        blocks: jax.Array | None = None,
+        backend: pk.Backend = "auto",
+    ) -> tuple[jax.Array, pk.Cache, jax.Array | None]:
+        """Appends the packed rows `x` to the cache and attends. Returns the output, the cache and the blocks read."""
+        if blocks is not None:
+            raise ValueError("blocks must be None in a dense layer, which reads every block")
+        q, _, cache = self.append(x, cache, rows, backend=backend)
+        heads = pk.dense_attention(q, cache, rows.spans, backend=backend)
+        return self.out(heads.reshape(len(x), -1)), cache, None
+
+    def append(
+        self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, jax.Array | None, pk.Cache]:
+        """Projects, normalises and rotates `x`, and caches its keys and values. Returns q, index q and the cache."""
+        qkv = self.qkv(x).reshape(len(x), -1, self.config.head_dim)
+        index_qk, *index_gains = self._index_branch(x)
+        gains = pk.Gains(*(None if norm is None else norm.gain for norm in (self.q_norm, self.k_norm)), *index_gains)
+        return pk.rotate_and_append(
+            cache, qkv, index_qk, rows.spans, rope=rows.rope, gains=gains, eps=self.config.norm_eps, backend=backend
+        )
+
+    def _index_branch(self, x: jax.Array) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
+        """The projected index heads, and the gains of their queries' and their key's norm."""
+        return None, None, None
+
+    def _pages(self, num_pages: int, kv_dtype: DTypeLike | None, index_dim: int, index_dtype: DTypeLike) -> pk.Cache:
+        return pk.init_cache(
+            num_pages,
+            num_kv_heads=self.config.num_kv_heads,
+            head_dim=self.config.head_dim,
+            index_dim=index_dim,
+            page_size=self.config.block_size,
+            kv_dtype=cache_dtype("kv_dtype", kv_dtype, self.dtype),
+            index_dtype=index_dtype,
+        )
+
+
+class SparseAttention(Attention):
+    """MiniMax Sparse Attention: each token reads only `config.top_k` blocks of keys, chosen anew for each KV group.
+
+    A small index branch makes the choice. It has one query head a group and one key head in all, and scores a block
+    by the largest dot product in it. Only the attention settings of `config` matter here:
+
+        attention = SparseAttention(ModelConfig(hidden_size=512, num_heads=16, num_kv_heads=1), rngs=nnx.Rngs(0))
+        y = attention(x, lengths)
+
+    Index queries and keys are rounded to `index_dtype`, which follows `dtype` unless given.
+    """
+
+    def __init__(
+        self, config: ModelConfig, *, dtype: DTypeLike = "float32", index_dtype: DTypeLike | None = None, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(config, dtype=dtype, rngs=rngs)
+        self.index_dtype = cache_dtype("index_dtype", index_dtype, self.dtype)
+        heads = config.num_kv_heads + 1
+        self.index_qk = Linear(config.hidden_size, heads * config.index_dim, dtype=self.dtype, rngs=rngs)
+        self.index_q_norm = RMSNorm(config.index_dim, config)
+        self.index_k_norm = RMSNorm(config.index_dim, config)
+
+    def init_cache(
+        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+    ) -> pk.Cache:
+        index_dtype = cache_dtype("index_dtype", index_dtype, self.index_dtype)
+        return self._pages(num_pages, kv_dtype, self.config.index_dim, index_dtype)
+
+    def forward(
+        self,
+        x: jax.Array,
+        cache: pk.Cache,
+        rows: Rows,
+        *,
+        blocks: jax.Array | None = None,
+        backend: pk.Backend = "auto",
+    ) -> tuple[jax.Array, pk.Cache, jax.Array]:
+        """As `Attention.forward`. Given `blocks`, int32 `[T, G, top_k]`, it reads those and selects nothing."""
+        q, index_q, cache = self.append(x, cache, rows, backend=backend)
+        if blocks is None:
+            assert index_q is not None
+            blocks = self.select(index_q, cache, rows, backend=backend)
+        heads = pk.sparse_attention(q, cache, blocks, rows.spans, backend=backend)
+        return self.out(heads.reshape(len(x), -1)), cache, blocks
+
+    def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto") -> jax.Array:
+        """The blocks that each row and group reads: int32 `[T, G, top_k]`, rising, then -1."""
+        return pk.select_blocks(
+            index_q,
+            cache,
+            rows.spans,
+            top_k=self.config.top_k,
+            local_blocks=self.config.local_blocks,
+            init_blocks=self.config.init_blocks,
+            backend=backend,
+        )
+
+    def _index_branch(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        index_qk = self.index_qk(x).reshape(len(x), -1, self.config.index_dim)
+        return index_qk, self.index_q_norm.gain, self.index_k_norm.gain

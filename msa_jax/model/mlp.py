@@ -1,0 +1,67 @@
+"""The two kinds of feed-forward block: a gated MLP, and a mixture of such MLPs."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import pallas_kernels as pk
+from msa_jax.config import ModelConfig
+from msa_jax.model.linear import Linear, random_weight
+
+
+class MLP(nnx.Module):
+    """A gated MLP. One projection yields the gate, then the value that it multiplies."""
+
+    def __init__(self, config: ModelConfig, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.gate_up = Linear(config.hidden_size, 2 * width, dtype=dtype, rngs=rngs)
+        self.down = Linear(width, config.hidden_size, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
+        if self.config.activation == "silu":
+            return self.down(jax.nn.silu(gate.astype(jnp.float32)) * up)
+        return self.down(pk.swiglu(gate, up, self.config.swiglu_alpha, self.config.swiglu_limit))
+
+
+class MoE(nnx.Module):
+    """A few routed experts for each token, plus one expert that all tokens share."""
+
+    def __init__(self, config: ModelConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        experts, hidden, width = config.num_experts, config.hidden_size, config.expert_width
+        # The router stays in float32: a rounding error here changes which experts run.
+        self.router = Linear(hidden, experts, dtype=jnp.float32, rngs=rngs)
+        self.router_bias = nnx.Param(jnp.zeros(experts, jnp.float32))
+        self.gate_up = random_weight((experts, 2 * width, hidden), dtype, rngs)
+        self.down = random_weight((experts, hidden, width), dtype, rngs)
+        self.shared = MLP(config, config.shared_width, dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self, x: jax.Array, live: jax.Array, *, experts: jax.Array | None = None, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the output and the experts used, int32 `[T, k]`. Given `experts`, it uses those.
+
+        A row that is not `live` goes to no expert (-1) and yields zeros.
+        """
+        config = self.config
+        x = jnp.where(live[:, None], x, 0)
+        scores = jax.nn.sigmoid(self.router(x))
+        if experts is None:
+            # The bias steers the choice alone. The weights come from the scores without it.
+            _, experts = jax.lax.top_k(scores + self.router_bias[...], config.experts_per_token)
+        chosen = jnp.take_along_axis(scores, experts, axis=-1)
+        weights = config.routed_scale * chosen / chosen.sum(axis=-1, keepdims=True)
+        routed = pk.expert_mlp(
+            x,
+            experts,
+            weights,
+            self.gate_up[...],
+            self.down[...],
+            live,
+            alpha=config.swiglu_alpha,
+            limit=config.swiglu_limit,
+            backend=backend,
+        )
+        return routed + self.shared(x), jnp.where(live[:, None], experts, -1)

@@ -1,0 +1,57 @@
+"""From a right-padded batch `[B, T]` to the packed rows that the kernels take, and back."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+import pallas_kernels as pk
+from msa_jax.config import ModelConfig
+
+
+class Rows(NamedTuple):
+    """What every layer needs to know about a step's T packed rows. It is worked out once a step."""
+
+    spans: pk.Spans
+    live: jax.Array  # bool [T]
+    rope: jax.Array  # float32 [T, rotary_dim]
+
+    @classmethod
+    def of(cls, spans: pk.Spans, num_rows: int, config: ModelConfig) -> "Rows":
+        _, position = spans.rows(num_rows)
+        return cls(spans, position >= 0, pk.rope_table(position, config.rotary_dim, config.rope_theta))
+
+
+def whole_sequences(lengths: ArrayLike, batch: int, width: int, page_size: int) -> pk.Spans:
+    """Spans for `batch` sequences of up to `width` tokens with nothing cached, each on a run of pages of its own."""
+    if batch == 0 or width == 0:
+        raise ValueError(f"the batch has shape {(batch, width)}; it needs at least one row and one column")
+    counts = jnp.asarray(lengths)
+    if counts.shape != (batch,) or not jnp.issubdtype(counts.dtype, jnp.integer):
+        raise ValueError(f"lengths is {counts.dtype}{list(counts.shape)}; it must be integers of shape [{batch}]")
+    if not isinstance(counts, jax.core.Tracer):
+        values = np.asarray(counts)
+        if values.min() < 0 or values.max() > width:
+            raise ValueError(f"lengths={values.tolist()} must lie between 0 and the padded length {width}")
+    counts = jnp.clip(counts.astype(jnp.int32), 0, width)
+    page_table = jnp.arange(batch * -(-width // page_size), dtype=jnp.int32).reshape(batch, -1)
+    return pk.Spans(page_table, counts, counts, max_q_len=width)
+
+
+def pack(padded: jax.Array, spans: pk.Spans) -> jax.Array:
+    """`[B, T, ...]` to `[B * T, ...]`, live rows first. The rest are zero, whatever the padding held."""
+    request, position = spans.rows(padded.shape[0] * padded.shape[1])
+    return _keep(position >= 0, padded[request, position])
+
+
+def unpack(packed: jax.Array, spans: pk.Spans) -> jax.Array:
+    """The inverse of `pack`, with zeros in the padding."""
+    column = jnp.arange(spans.max_q_len)
+    start = jnp.cumsum(spans.q_lens) - spans.q_lens
+    return _keep(column < spans.q_lens[:, None], packed[start[:, None] + column])
+
+
+def _keep(live: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(live, range(live.ndim, x.ndim)), x, 0)

@@ -1,0 +1,158 @@
+"""The decoder layer and the whole text model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import pallas_kernels as pk
+from msa_jax.config import ModelConfig
+from msa_jax.model.attention import Attention, SparseAttention
+from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
+from msa_jax.model.linear import Linear
+from msa_jax.model.mlp import MLP, MoE
+from msa_jax.model.norm import RMSNorm
+from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
+
+
+class Choices(NamedTuple):
+    """One layer's discrete decisions. None means that the layer has no such choice, or is left to make it."""
+
+    blocks: jax.Array | None = None  # int32 [T, G, top_k]
+    experts: jax.Array | None = None  # int32 [T, experts_per_token]
+
+
+class Trace(NamedTuple):
+    """A forward pass with its intermediate values. Under jit, the unused ones cost nothing."""
+
+    hidden: jax.Array  # [T, hidden], after the final norm
+    caches: tuple[pk.Cache, ...]
+    residuals: tuple[jax.Array, ...]  # The stream that enters each layer, then the one that enters the final norm.
+    choices: tuple[Choices, ...]
+
+
+class DecoderLayer(nnx.Module):
+    """Attention, dense or sparse, then an MLP or experts; each reads a normalised stream and adds to it."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        sparse: bool,
+        moe: bool,
+        dtype: DTypeLike,
+        index_dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attention_norm = RMSNorm(config.hidden_size, config)
+        self.attention = (
+            SparseAttention(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
+            if sparse
+            else Attention(config, dtype=dtype, rngs=rngs)
+        )
+        self.mlp_norm = RMSNorm(config.hidden_size, config)
+        self.mlp = (
+            MoE(config, dtype=dtype, rngs=rngs) if moe else MLP(config, config.dense_width, dtype=dtype, rngs=rngs)
+        )
+
+    def __call__(
+        self, x: jax.Array, cache: pk.Cache, rows: Rows, *, forced: Choices | None = None, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, pk.Cache, Choices]:
+        blocks, experts = forced or Choices()
+        update, cache, blocks = self.attention.forward(
+            self.attention_norm(x), cache, rows, blocks=blocks, backend=backend
+        )
+        x = x + update
+        if isinstance(self.mlp, MoE):
+            update, experts = self.mlp(self.mlp_norm(x), rows.live, experts=experts, backend=backend)
+        else:
+            update = self.mlp(self.mlp_norm(x))
+        return x + update, cache, Choices(blocks, experts)
+
+
+class Transformer(nnx.Module):
+    """MiniMax-M3's text model. With no sparse layers and no experts, it is also Llama.
+
+    Weights and activations are in `dtype`, except that norms and routers stay in float32. Index queries and keys are
+    rounded to `index_dtype`, which follows `dtype` unless given.
+    """
+
+    def __init__(
+        self, config: ModelConfig, *, dtype: DTypeLike = "float32", index_dtype: DTypeLike | None = None, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        self.dtype = dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
+        self.index_dtype = cache_dtype("index_dtype", index_dtype, self.dtype)
+        self.embed = Linear(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+        self.layers = nnx.List(
+            DecoderLayer(config, sparse=sparse, moe=moe, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
+            for sparse, moe in zip(config.sparse_layers, config.moe_layers, strict=True)
+        )
+        self.norm = RMSNorm(config.hidden_size, config)
+        self.head = (
+            None if config.tie_embeddings else Linear(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+        )
+
+    def __call__(self, tokens: ArrayLike, lengths: ArrayLike, *, backend: pk.Backend = "reference") -> jax.Array:
+        """Logits, float32 `[B, T, vocab]`, for right-padded `tokens` `[B, T]` with `lengths` `[B]`.
+
+        It keeps no cache, gives zeros in the padding, and is differentiable on the reference back end.
+        """
+        ids = jnp.asarray(tokens)
+        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, tokens]")
+        spans = whole_sequences(lengths, ids.shape[0], ids.shape[1], self.config.block_size)
+        packed = pack(ids, spans)
+        if not isinstance(packed, jax.core.Tracer):
+            check_tokens(np.asarray(packed), self.config)
+        hidden, _ = self.forward(packed, self.init_cache(spans.page_table.size), spans, backend=backend)
+        return self.logits(unpack(hidden, spans))
+
+    def init_cache(
+        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+    ) -> tuple[pk.Cache, ...]:
+        """Empty pages for each layer. The dtypes default to the model's `dtype` and `index_dtype`."""
+        return tuple(layer.attention.init_cache(num_pages, kv_dtype, index_dtype) for layer in self.layers)
+
+    def forward(
+        self, tokens: jax.Array, caches: Sequence[pk.Cache], spans: pk.Spans, *, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, tuple[pk.Cache, ...]]:
+        """One step over packed `tokens` `[T]`: the hidden states after the final norm, and the extended caches."""
+        trace = self.trace(tokens, caches, spans, backend=backend)
+        return trace.hidden, trace.caches
+
+    def trace(
+        self,
+        tokens: jax.Array,
+        caches: Sequence[pk.Cache],
+        spans: pk.Spans,
+        *,
+        forced: Sequence[Choices] | None = None,
+        backend: pk.Backend = "auto",
+    ) -> Trace:
+        """`forward`, keeping each layer's input and choices. Passing `forced` choices, one a layer, replays them."""
+        rows = Rows.of(spans, len(tokens), self.config)
+        x = jnp.where(rows.live[:, None], self.embed.weight[...][tokens], 0)
+        residuals, extended, choices = [x], [], []
+        for layer, cache, force in zip(self.layers, caches, forced or [None] * len(self.layers), strict=True):
+            x, cache, chosen = layer(x, cache, rows, forced=force, backend=backend)
+            residuals.append(x)
+            extended.append(cache)
+            choices.append(chosen)
+        return Trace(self.norm(x), tuple(extended), tuple(residuals), tuple(choices))
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """`[..., hidden]` to float32 `[..., vocab]`."""
+        head = self.embed if self.head is None else self.head
+        return head(hidden, jnp.float32)
+
+
+def check_tokens(tokens: np.ndarray, config: ModelConfig) -> None:
+    """JAX clamps an index that is out of range, so a bad id would silently become another token."""
+    bad = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
+    if bad.size:
+        raise ValueError(f"tokens holds the id {bad[0]}; ids must lie between 0 and {config.vocab_size - 1}")

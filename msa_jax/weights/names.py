@@ -1,0 +1,82 @@
+"""Which Hugging Face tensors make up each of the model's parameters.
+
+Two layouts exist: the released one, and the one that Transformers' text model saves. They differ in names, which
+`canonical` removes, and in which tensors are already joined, which `spellings` lists. Llama's names are a subset.
+"""
+
+import re
+
+from msa_jax.config import ModelConfig
+
+type Shape = tuple[int, ...]
+type Pieces = dict[str, Shape]
+
+_RENAMES = (
+    (r"^(language_model\.|model\.)+", ""),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.mlp\.gate\.e_score_correction_bias", ".mlp.e_score_correction_bias"),
+    (r"\.indexer\.", ".index_"),
+)
+_NOT_TEXT_MODEL = re.compile(r"(vision_tower|multi_modal_projector|patch_merge_mlp|mtp)\.|.*rotary_emb\.inv_freq$")
+
+_OUTSIDE_LAYERS = {"embed.weight": "embed_tokens.weight", "norm.weight": "norm.weight", "head.weight": "lm_head.weight"}
+_IN_A_LAYER = {
+    "attention_norm.weight": "input_layernorm.weight",
+    "attention.out.weight": "self_attn.o_proj.weight",
+    "attention.q_norm.weight": "self_attn.q_norm.weight",
+    "attention.k_norm.weight": "self_attn.k_norm.weight",
+    "attention.index_q_norm.weight": "self_attn.index_q_norm.weight",
+    "attention.index_k_norm.weight": "self_attn.index_k_norm.weight",
+    "mlp_norm.weight": "post_attention_layernorm.weight",
+    "mlp.down.weight": "mlp.down_proj.weight",
+    "mlp.router.weight": "mlp.gate.weight",
+    "mlp.router_bias": "mlp.e_score_correction_bias",
+    "mlp.shared.down.weight": "mlp.shared_experts.down_proj.weight",
+}
+
+
+def canonical(name: str) -> str:
+    """A tensor's name in the released layout, without its prefix and with `mlp` for `block_sparse_moe`."""
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def is_skipped(name: str, kept_layers: int | None) -> bool:
+    """Whether a canonical name is outside the text model, or beyond the first `kept_layers` layers."""
+    layer = re.match(r"layers\.(\d+)\.", name)
+    return bool(_NOT_TEXT_MODEL.match(name) or (layer and kept_layers is not None and int(layer[1]) >= kept_layers))
+
+
+def spellings(parameter: str, shape: Shape, config: ModelConfig) -> list[Pieces]:
+    """The ways a checkpoint may hold a parameter, the released one first.
+
+    Each maps canonical names to shapes. Laid end to end, the rows of those tensors are the parameter's rows.
+    """
+    if parameter in _OUTSIDE_LAYERS:
+        return [{_OUTSIDE_LAYERS[parameter]: shape}]
+    _, layer, local = parameter.split(".", 2)
+    return [
+        {f"layers.{layer}.{name}": size for name, size in pieces.items()} for pieces in _in_layer(local, shape, config)
+    ]
+
+
+def _in_layer(parameter: str, shape: Shape, config: ModelConfig) -> list[Pieces]:
+    hidden, experts = config.hidden_size, range(config.num_experts)
+    match parameter:
+        case "attention.qkv.weight":
+            heads = {"q": config.num_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
+            return [{f"self_attn.{x}_proj.weight": (n * config.head_dim, hidden) for x, n in heads.items()}]
+        case "attention.index_qk.weight":
+            heads = {"q": config.num_kv_heads, "k": 1}
+            return [{f"self_attn.index_{x}_proj.weight": (n * config.index_dim, hidden) for x, n in heads.items()}]
+        case "mlp.gate_up.weight" | "mlp.shared.gate_up.weight":
+            mlp = "mlp.shared_experts" if "shared" in parameter else "mlp"
+            apart: Pieces = {f"{mlp}.{x}_proj.weight": (shape[0] // 2, hidden) for x in ("gate", "up")}
+            return [apart, {f"{mlp}.gate_up_proj.weight": shape}]
+        case "mlp.gate_up":
+            apart = {f"mlp.experts.{e}.{w}.weight": (shape[1] // 2, hidden) for e in experts for w in ("w1", "w3")}
+            return [apart, {"mlp.experts.gate_up_proj": shape}]
+        case "mlp.down":
+            return [{f"mlp.experts.{e}.w2.weight": shape[1:] for e in experts}, {"mlp.experts.down_proj": shape}]
+    return [{_IN_A_LAYER[parameter]: shape}]

@@ -1,0 +1,30 @@
+"""A model's parameters as a flat dictionary, keyed by dotted path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from msa_jax.config import ModelConfig
+from msa_jax.model import Transformer
+
+
+def abstract_model(config: ModelConfig, dtype: DTypeLike, index_dtype: DTypeLike | None = None) -> Transformer:
+    """A model whose parameters are only shapes and dtypes. It takes no memory."""
+    return nnx.eval_shape(lambda: Transformer(config, dtype=dtype, index_dtype=index_dtype, rngs=nnx.Rngs(0)))
+
+
+def parameters(model: nnx.Module) -> dict[str, Any]:
+    return {name: variable.get_value() for name, variable in _variables(model).items()}
+
+
+def fill(model: nnx.Module, arrays: Mapping[str, jax.Array]) -> None:
+    """Gives every parameter of `model` its array."""
+    for name, variable in _variables(model).items():
+        variable.set_value(arrays[name])
+
+
+def _variables(model: nnx.Module) -> dict[str, nnx.Param]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}

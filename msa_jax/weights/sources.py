@@ -1,0 +1,60 @@
+"""From a source (a folder, an embedded name or a Hub id) to files on this machine."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+type Source = str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the embedded checkpoints inside the package; a checkout holds them beside it.
+_EMBEDDED = (_PACKAGE.parent if (_PACKAGE.parent / "pyproject.toml").is_file() else _PACKAGE) / "checkpoints"
+_MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors", "weights-*/*")
+
+
+def resolve(source: Source, files: Sequence[str] = _MODEL_FILES) -> Path:
+    """The folder that holds `source`. For a Hub id, it first downloads what matches the patterns in `files`."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise ValueError(f"source={source!r} must be a folder, a Hub id or 'tiny-m3'")
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise ValueError(f"source='{source}' is a file; give the folder that holds the checkpoint")
+    embedded = sorted(path.parent.name for path in _EMBEDDED.glob("*/config.json"))
+    if source in embedded:
+        return _EMBEDDED / source
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise ValueError(f"source='{source}' is not a folder, a Hub id (owner/name) or one of {', '.join(embedded)}")
+
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+    except Exception as error:  # The Hub client's errors share no base class across its versions.
+        reason = " ".join(str(error).split())
+        raise ValueError(f"source='{source}' is not a folder, and fetching it from the Hub failed: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def unreadable(path: Path, error: Exception) -> ValueError:
+    """The error for a file that could not be parsed, with the likely cause."""
+    if not path.is_file():
+        return ValueError(f"{path} is missing")
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            return ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return ValueError(f"{path} is truncated or damaged: {error}")
