@@ -49,8 +49,7 @@ class MoE(nnx.Module):
         x = jnp.where(live[:, None], x, 0)
         scores = jax.nn.sigmoid(self.router(x))
         if experts is None:
-            # The bias steers the choice alone. The weights come from the scores without it.
-            _, experts = jax.lax.top_k(scores + self.router_bias[...], config.experts_per_token)
+            experts = self.choose(scores)
         chosen = jnp.take_along_axis(scores, experts, axis=-1)
         weights = config.routed_scale * chosen / chosen.sum(axis=-1, keepdims=True)
         routed = pk.expert_mlp(
@@ -65,3 +64,7 @@ class MoE(nnx.Module):
             backend=backend,
         )
         return routed + self.shared(x), jnp.where(live[:, None], experts, -1)
+
+    def choose(self, scores: jax.Array) -> jax.Array:
+        """The best experts for each row. The bias steers this choice, but has no part in their weights."""
+        return jax.lax.top_k(scores + self.router_bias[...], self.config.experts_per_token)[1]

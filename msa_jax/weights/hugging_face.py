@@ -46,7 +46,7 @@ class Shards:
         else:
             raise ValueError(f"{self.folder} holds no weights: it has neither {_SINGLE} nor {_INDEX}")
 
-        self._places: dict[str, tuple[Path, str]] = {}
+        self.places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for path in (self.folder / file for file in files):
@@ -55,10 +55,10 @@ class Shards:
                     name = canonical(stored)
                     if is_skipped(name, kept_layers):
                         continue
-                    if name in self._places:
-                        raise ValueError(f"{stored} is in both {self._places[name][0]} and {path}")
+                    if name in self.places:
+                        raise ValueError(f"{stored} is in both {self.places[name][0]} and {path}")
                     header = shard.get_slice(stored)
-                    self._places[name] = path, stored
+                    self.places[name] = path, stored
                     self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig) -> dict[str, jax.Array]:
@@ -68,7 +68,7 @@ class Shards:
         for name in track(
             plan, "Loading", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
         ):
-            matrices = [jax.device_put(x).block_until_ready() for piece in plan[name] for x in self._matrices(piece)]
+            matrices = [jax.device_put(x).block_until_ready() for piece in plan[name] for x in self.matrices(piece)]
             arrays[name] = _join(matrices, wanted[name].shape, wanted[name].dtype).block_until_ready()
         return arrays
 
@@ -84,18 +84,18 @@ class Shards:
             if name not in self.shapes:
                 problems.append(f"{name} is missing")
             elif self.dtypes[name] not in _FLOATS:
-                problems.append(f"{self._places[name][1]} is {self.dtypes[name]}, not one of {', '.join(_FLOATS)}")
+                problems.append(f"{self.places[name][1]} is {self.dtypes[name]}, not one of {', '.join(_FLOATS)}")
             elif self.shapes[name] != shape:
-                problems.append(f"{self._places[name][1]} has shape {self.shapes[name]}, not {shape}")
-        problems += [f"{stored} is unexpected" for name, (_, stored) in self._places.items() if name not in expected]
+                problems.append(f"{self.places[name][1]} has shape {self.shapes[name]}, not {shape}")
+        problems += [f"{stored} is unexpected" for name, (_, stored) in self.places.items() if name not in expected]
         if problems:
             more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
             raise ValueError(f"the tensors in {self.folder} do not match its config: {'; '.join(problems[:8])}{more}")
         return plan
 
-    def _matrices(self, name: str) -> Iterator[np.ndarray]:
+    def matrices(self, name: str) -> Iterator[np.ndarray]:
         """A tensor, or each expert of a stacked one, which at full size is 9 GiB."""
-        path, stored = self._places[name]
+        path, stored = self.places[name]
         with _open(path) as shard:
             if len(self.shapes[name]) < 3:
                 yield shard.get_tensor(stored)

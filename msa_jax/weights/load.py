@@ -57,3 +57,10 @@ def read_manifest(source: Source) -> Manifest | None:
     if not (folder / "config.json").exists():
         raise ValueError(f"source='{source}' holds no checkpoint: it has neither config.json nor {MANIFEST}")
     return None
+
+
+def stored_dtype(source: Source, num_layers: int | None = None) -> str:
+    """The narrowest model dtype that holds the checkpoint's embedding exactly."""
+    if manifest := read_manifest(source):
+        return manifest.dtype
+    return "bfloat16" if Shards(source, num_layers).dtypes.get("embed_tokens.weight") == "BF16" else "float32"

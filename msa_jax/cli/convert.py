@@ -1,0 +1,19 @@
+"""`msa convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def convert(
+    model: Annotated[str, typer.Argument(help="A folder, a Hub id or tiny-m3.")],
+    folder: Annotated[Path, typer.Argument(help="Where to save it.")],
+    dtype: Annotated[str | None, typer.Option(help="float32 or bfloat16.", show_default="as stored")] = None,
+    num_layers: Annotated[int | None, typer.Option(help="Keep only the first N layers.", metavar="N")] = None,
+) -> None:
+    """Save a checkpoint with Orbax, together with its tokenizer."""
+    from msa_jax.weights import conversion
+
+    saved = conversion.convert(model, folder, dtype, num_layers)
+    typer.echo(f"Saved a {saved.config.num_layers}-layer model in {saved.dtype.name} to {folder}")

@@ -1,0 +1,87 @@
+"""Runs single parts of the model on given inputs. Each is jitted once for all layers of one kind."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from msa_jax.model.attention import SparseAttention
+from msa_jax.model.mlp import MoE
+from msa_jax.model.packing import Rows
+from msa_jax.model.transformer import Choices, DecoderLayer, Transformer
+
+_jit = functools.partial(jax.jit, static_argnames="backend")
+
+
+@_jit
+def selection(
+    layer: DecoderLayer, x: jax.Array, rows: Rows, backend: pk.Backend
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The blocks chosen, every block's score, and the blocks that the FP8 indexer chooses.
+
+    Scores are in units of a typical dot product, which rounding errors are proportional to. A forced block's is +inf.
+    """
+    attention, x = layer.attention, layer.attention_norm(x)
+    assert isinstance(attention, SparseAttention)
+    config, pages = attention.config, rows.spans.page_table[0]
+
+    def choose(index_dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array, pk.Cache]:
+        cache = attention.init_cache(len(pages), index_dtype=index_dtype)
+        _, index_q, cache = attention.append(x, cache, rows, backend=backend)
+        assert index_q is not None
+        return attention.select(index_q, cache, rows, backend=backend), index_q, cache
+
+    blocks, index_q, cache = choose(attention.index_dtype)
+    keys = jnp.asarray(pk.read_pages(cache, pages)[2], jnp.float32).reshape(-1, config.index_dim)[: len(x)]
+    typical = jnp.linalg.norm(index_q.astype(jnp.float32), axis=-1, keepdims=True) * _rms(keys)
+    scores = pk.block_scores(index_q, cache, rows.spans) / typical
+
+    block, own = jnp.arange(len(pages)), jnp.arange(len(x))[:, None, None] // config.block_size
+    forced = (block <= own) & ((block < config.init_blocks) | (block > own - config.local_blocks))
+    return blocks, jnp.where(forced, jnp.inf, scores), choose(jnp.float8_e4m3fn)[0]
+
+
+@_jit
+def attention(
+    layer: DecoderLayer, x: jax.Array, rows: Rows, blocks: jax.Array | None, backend: pk.Backend
+) -> jax.Array:
+    cache = layer.attention.init_cache(rows.spans.page_table.size)
+    return layer.attention.forward(layer.attention_norm(x), cache, rows, blocks=blocks, backend=backend)[0]
+
+
+@jax.jit
+def routing(layer: DecoderLayer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The experts chosen, and every expert's score in units of a typical logit's effect on it."""
+    moe, x = layer.mlp, layer.mlp_norm(x)
+    assert isinstance(moe, MoE)
+    logits = moe.router(x)
+    scores = jax.nn.sigmoid(logits)
+    steepest_slope = 0.25
+    return moe.choose(scores), (scores + moe.router_bias[...]) / (steepest_slope * _rms(logits, axis=-1))
+
+
+@_jit
+def mlp(layer: DecoderLayer, x: jax.Array, rows: Rows, experts: jax.Array | None, backend: pk.Backend) -> jax.Array:
+    if isinstance(layer.mlp, MoE):
+        return layer.mlp(layer.mlp_norm(x), rows.live, experts=experts, backend=backend)[0]
+    return layer.mlp(layer.mlp_norm(x))
+
+
+@jax.jit
+def head(model: Transformer, x: jax.Array) -> jax.Array:
+    return model.logits(model.norm(x))
+
+
+@_jit
+def whole_model(
+    model: Transformer, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, backend: pk.Backend
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """The residual streams and the logits."""
+    trace = model.trace(tokens, model.init_cache(spans.page_table.size), spans, forced=forced, backend=backend)
+    return trace.residuals, model.logits(trace.hidden)
+
+
+def _rms(x: jax.Array, axis: int | None = None) -> jax.Array:
+    """Never zero, so that scores which are all zero stay a tie when divided by it."""
+    return jnp.sqrt(jnp.mean(x * x, axis=axis, keepdims=True) + 1e-30)

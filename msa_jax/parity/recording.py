@@ -1,0 +1,126 @@
+"""Runs Transformers and records what enters and leaves each part. This is the only module that imports torch."""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msa_jax.weights.hugging_face import Shards
+from msa_jax.weights.names import canonical, is_skipped
+from msa_jax.weights.sources import Source, read_json
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """Transformers' values for one prompt of T tokens, widened to float32.
+
+    Each layer has `input`, `attention` (what attention adds), `middle` (their sum), `mlp` (what the MLP adds) and
+    `output`, all `[T, hidden]`; and where it chooses them, `blocks` `[T, G, k]` and `experts` `[T, k]`.
+    """
+
+    tokens: np.ndarray
+    layers: list[dict[str, np.ndarray]]
+    logits: np.ndarray
+    rotary_dim: int
+    version: str
+
+
+def record(source: Source, tokens: np.ndarray, dtype: str, num_layers: int | None = None) -> Recording:
+    try:
+        import torch
+    except ImportError as error:
+        raise ValueError("parity needs PyTorch: install msa-jax with its `parity` extra") from error
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    shards = Shards(source, num_layers)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = _load(_text_model_only(shards, Path(scratch)), getattr(torch, dtype), num_layers).to(device)
+    decoder = model.get_decoder()
+    for i, layer in enumerate(decoder.layers):
+        # Transformers rounds the router's float32 bias to the model's dtype, which can reorder well-separated experts.
+        if (name := f"layers.{i}.mlp.e_score_correction_bias") in shards.shapes:
+            (bias,) = shards.matrices(name)
+            layer.mlp.gate.e_score_correction_bias = torch.tensor(bias.astype(np.float32), device=device)
+    layers = [_watch(layer) for layer in decoder.layers]
+    with torch.inference_mode():
+        logits = _to_numpy(model(input_ids=torch.tensor(tokens[None], device=device).long(), use_cache=False).logits[0])
+    rotary_dim = 2 * len(decoder.rotary_emb.inv_freq)
+    del model, decoder, layer
+    torch.cuda.empty_cache()
+    return Recording(tokens, layers, logits, rotary_dim, transformers.__version__)
+
+
+def _text_model_only(shards: Shards, folder: Path) -> Path:
+    """Links the shards in use into `folder`, under an index that lists no others: those may not be on this machine."""
+    for path in {shards.folder / "config.json", *(path for path, _ in shards.places.values())}:
+        (folder / path.name).symlink_to(path.resolve())
+    index = {"metadata": {}, "weight_map": {stored: path.name for path, stored in shards.places.values()}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+def _load(folder: Path, dtype: Any, num_layers: int | None) -> Any:
+    import transformers
+
+    kinds = {
+        "minimax_m3_vl": transformers.MiniMaxM3SparseForConditionalGeneration,
+        "minimax_m3_vl_text": transformers.MiniMaxM3VLForCausalLM,
+        "llama": transformers.LlamaForCausalLM,
+        "mistral": transformers.MistralForCausalLM,
+    }
+    settings = read_json(folder / "config.json")
+    kind = kinds[settings["model_type"]]
+    config = kind.config_class.from_dict(settings)
+    if num_layers is not None:
+        text = config.get_text_config()
+        text.num_hidden_layers = num_layers
+        for name in ("layer_types", "mlp_layer_types"):
+            if getattr(text, name, None):
+                setattr(text, name, getattr(text, name)[:num_layers])
+
+    # Transformers would list each vision tensor and each later layer that it goes without.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        model, loading = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="sdpa",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(name for name in loading["missing_keys"] if not is_skipped(canonical(name), None)):
+        raise ValueError(f"Transformers does not find {missing[0]} in this checkpoint, so it cannot be the reference")
+    return model.eval()
+
+
+def _watch(layer: Any) -> dict[str, np.ndarray]:
+    """A dictionary that the layer's next forward pass fills."""
+    seen: dict[str, np.ndarray] = {}
+
+    def keep(name: str, module: Any, pick: Callable[[Any, Any], Any]) -> None:
+        module.register_forward_hook(lambda _, args, out: seen.update({name: _to_numpy(pick(args, out))}))
+
+    keep("input", layer.input_layernorm, lambda args, _: args[0][0])
+    keep("attention", layer.self_attn, lambda _, out: out[0][0])
+    keep("middle", layer.post_attention_layernorm, lambda args, _: args[0][0])
+    keep("mlp", layer.mlp, lambda _, out: out[0])
+    keep("output", layer, lambda _, out: out[0])
+    if indexer := getattr(layer.self_attn, "indexer", None):
+        # Later versions of Transformers return the blocks together with their tokens.
+        keep("blocks", indexer, lambda _, out: (out[0] if isinstance(out, tuple) else out)[0].transpose(0, 1))
+    if router := getattr(layer.mlp, "gate", None):
+        keep("experts", router, lambda _, out: out[2])
+    return seen
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor.int()).cpu().numpy().copy()
