@@ -1,1 +1,51 @@
-"""MiniMax-M3 and its sparse attention in JAX."""
+"""MiniMax-M3 and its sparse attention (MSA) in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from msa_jax.config import ModelConfig
+    from msa_jax.engine.request import SamplingParams
+    from msa_jax.llm import LLM, Completion
+    from msa_jax.model import SparseAttention, Transformer
+    from msa_jax.speculative.drafts import Eagle3Draft, MTPDraft, NGramDraft
+    from msa_jax.weights import load_model, save_model
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "Eagle3Draft",
+    "MTPDraft",
+    "ModelConfig",
+    "NGramDraft",
+    "SamplingParams",
+    "SparseAttention",
+    "Transformer",
+    "load_model",
+    "save_model",
+]
+
+# Importing JAX takes seconds, so each name is imported at its first use, and `msa --help` needs none.
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "llm",
+    "Eagle3Draft": "speculative.drafts",
+    "MTPDraft": "speculative.drafts",
+    "ModelConfig": "config",
+    "NGramDraft": "speculative.drafts",
+    "SamplingParams": "engine.request",
+    "SparseAttention": "model",
+    "Transformer": "model",
+    "load_model": "weights",
+    "save_model": "weights",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,41 @@
+"""The `msa` command. Each subcommand imports JAX only once it runs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from msa_jax.cli.convert import convert
+from msa_jax.cli.generate import generate
+from msa_jax.cli.parity import parity
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (generate, parity, convert):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _overview(context: typer.Context) -> None:
+    """Run MiniMax-M3 and its sparse attention (MSA) in JAX."""
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main() -> None:
+    """A user's mistake gets one line and status 2. A traceback is a fault in this program."""
+    # Transformers otherwise warns that PyTorch is missing, which only `msa parity` needs.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        sys.exit(app(prog_name="msa", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except typer.TyperException as error:
+        _fail(error.format_message())
+    except (ValueError, OSError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    print("msa:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(2)

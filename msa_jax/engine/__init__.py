@@ -1,0 +1,5 @@
+"""Continuous batching over a paged cache.
+
+`request`, `pages`, `scheduler` and `buckets` decide what runs, on the host and without JAX. `step` is what the device
+runs, `runner` owns its arrays, and `loop` keeps the host one step ahead of it.
+"""

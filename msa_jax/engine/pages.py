@@ -1,0 +1,78 @@
+"""Who holds each page, and which pages can be found again by their tokens.
+
+One page id addresses K, V and the index keys of every layer, a draft's too, so they are shared and freed together.
+"""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from msa_jax.engine.request import Request
+
+
+def page_keys(request: Request, page_size: int, lookahead: int) -> list[bytes]:
+    """A key for each whole page of the request, which stands for every token that the page's contents depend on.
+
+    Those are all tokens up to the page's end, and `lookahead` more where a draft's cache reads ahead.
+    """
+    keys = request.page_keys
+    for start in range(len(keys) * page_size, len(request.tokens) - lookahead - page_size + 1, page_size):
+        tokens = request.tokens[start : start + page_size + lookahead]
+        keys.append(hashlib.sha256((keys[-1] if keys else request.namespace) + tokens.tobytes()).digest())
+    return keys
+
+
+class PagePool:
+    """Counts the holders of each page. A published page outlives its last holder until its room is needed."""
+
+    def __init__(self, num_pages: int) -> None:
+        self._holders = [0] * num_pages
+        self._blank = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        """Published pages that nobody holds, least recently used first."""
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages published under the longest run of leading keys."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix is evicted after what follows it.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)

@@ -1,0 +1,122 @@
+"""Owns the arrays on the device, and launches steps without waiting for them."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
+
+import pallas_kernels as pk
+from msa_jax.engine import memory, step
+from msa_jax.engine.batch import pack
+from msa_jax.engine.buckets import Bucket, Sizes
+from msa_jax.engine.scheduler import Plan
+from msa_jax.model import Transformer
+from msa_jax.sampling import Mode
+from msa_jax.speculative.drafter import Drafter
+
+# A step is hundreds of short launches. These put the Mosaic kernels into its CUDA graph with the rest.
+GPU_COMPILER_OPTIONS = {"xla_gpu_enable_command_buffer": "+CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+
+
+class Outputs(NamedTuple):
+    choice: step.Choice
+    logprobs: tuple[jax.Array, jax.Array, jax.Array] | None
+    scores: jax.Array | None
+
+
+@functools.cache
+def _jit(function: Callable[..., Any], static: tuple[int, ...] = (), donate: tuple[int, ...] = ()) -> Any:
+    options = GPU_COMPILER_OPTIONS if jax.default_backend() == "gpu" else None
+    return jax.jit(function, static_argnums=static, donate_argnums=donate, compiler_options=options)
+
+
+# Programs are compared by identity, which is quick, so equal ones must be one object to share their compiled steps.
+_program = functools.cache(step.Program)
+
+
+def use_compile_cache() -> None:
+    """Keep compiled steps between runs, unless the user has chosen a folder or turned JAX's cache off."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        compilation_cache.set_cache_dir(str(home / "msa-jax" / "xla"))
+        compilation_cache.reset_cache()
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Transformer,
+        drafter: Drafter | None,
+        sizes: Sizes,
+        *,
+        num_pages: int | None,
+        kv_dtype: Any,
+        index_dtype: Any,
+        backend: pk.Backend,
+    ) -> None:
+        graph, state = nnx.split((model, drafter))
+        leaves, tree = jax.tree.flatten(state)
+        self.sizes = sizes
+        self.program = _program(graph, tree, sizes, backend)
+        self.device = next(iter(leaves[0].devices()))
+        self.weights = jax.device_put(leaves, self.device)
+
+        def allocate(num_pages: int) -> tuple[Any, Any, step.Seats]:
+            seats = jnp.zeros((sizes.max_batch, sizes.draft_len + 1), jnp.int32), jnp.zeros(sizes.max_batch, jnp.int32)
+            draft_state = drafter and drafter.init_state(model, num_pages, sizes.max_batch, kv_dtype, index_dtype)
+            return model.init_cache(num_pages, kv_dtype, index_dtype), draft_state, step.Seats(*seats)
+
+        self._allocate = allocate
+        self.num_pages = memory.pool_pages(allocate, model, sizes, self.device, num_pages)
+        self.caches: Any = None
+        self.draft_state: Any = None
+        self.seats: Any = None
+        self.restore()
+
+    def restore(self) -> None:
+        """Make the caches, or make them again after an interrupted step that took the donated arrays with it."""
+        state = jax.tree.leaves((self.caches, self.draft_state, self.seats))
+        if self.caches is None or any(array.is_deleted() for array in state):
+            del state
+            self.caches = self.draft_state = self.seats = None
+            # A step's outputs are committed to their device. So must its first inputs be, or it compiles twice.
+            with jax.default_device(self.device):
+                self.caches, self.draft_state, self.seats = jax.device_put(self._allocate(self.num_pages), self.device)
+
+    def launch(self, plan: Plan) -> Outputs:
+        """Start a step, and the copy of its small results to the host."""
+        emitting = [row.request.params for row in plan.rows if row.emits]
+        mode: Mode = "greedy"
+        if sampled := [params for params in emitting if params.temperature]:
+            mode = "filtered" if any(params.top_k or params.top_p < 1 for params in sampled) else "unfiltered"
+        logprobs = any(params.logprobs is not None for params in emitting)
+        outputs = self._run(plan, mode, logprobs, scores=any(row.request.scoring for row in plan.rows))
+        for array in jax.tree.leaves(outputs):
+            array.copy_to_host_async()
+        return outputs
+
+    def warm(self, bucket: Bucket) -> None:
+        """Compile all that a bucket can run, by running it with no live row."""
+        for mode in get_args(Mode):
+            jax.block_until_ready(self._run(Plan(bucket, []), mode, logprobs=True, scores=not bucket.decode))
+
+    def _run(self, plan: Plan, mode: Mode, logprobs: bool, scores: bool) -> Outputs:
+        program, weights, bucket = self.program, self.weights, plan.bucket
+        packed = pack(plan, self.sizes, self.num_pages)
+        forward = _jit(step.forward, static=(0, 1), donate=(3,))
+        self.caches, candidates, hidden, rows = forward(program, bucket, weights, self.caches, self.seats, packed)
+        choice, self.seats = _jit(step.choose, static=(0,))(mode, candidates, self.seats)
+        if rows is not None:
+            propose = _jit(step.propose, static=(0,), donate=(2,))
+            self.draft_state, self.seats = propose(program, weights, self.draft_state, self.seats, rows)
+        return Outputs(
+            choice,
+            _jit(step.logprobs)(candidates.logits, choice.tokens) if logprobs else None,
+            _jit(step.score, static=(0, 1))(program, bucket, weights, hidden, packed) if scores else None,
+        )

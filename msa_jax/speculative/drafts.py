@@ -1,0 +1,54 @@
+"""The kinds of draft that a user can ask for."""
+
+import dataclasses
+import numbers
+import os
+
+MAX_DRAFT_TOKENS = 16
+"""Up to here, verifying and drafting both stay within the 32 rows a request that the decode kernels take."""
+
+
+def _check(name: str, value: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= value <= high:
+        raise ValueError(f"{name} is {value!r}; it must be an integer from 1 to {high}")
+
+
+@dataclasses.dataclass(frozen=True)
+class NGramDraft:
+    """Prompt lookup: find the last few tokens earlier in the sequence, and propose what followed them there."""
+
+    num_tokens: int = 4
+    _: dataclasses.KW_ONLY
+    min_match: int = 2
+    """With no earlier match of this many tokens, nothing is drafted."""
+    max_match: int = 4
+    """The longest match wins, counting up to this many tokens, and among equals the latest."""
+
+    def __post_init__(self) -> None:
+        _check("num_tokens", self.num_tokens, MAX_DRAFT_TOKENS)
+        _check("max_match", self.max_match, 16)
+        _check("min_match", self.min_match, self.max_match)
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle3Draft:
+    """An EAGLE3 draft model, from a folder or a Hub id."""
+
+    source: str | os.PathLike[str]
+    num_tokens: int = 3
+
+    def __post_init__(self) -> None:
+        _check("num_tokens", self.num_tokens, MAX_DRAFT_TOKENS)
+
+
+@dataclasses.dataclass(frozen=True)
+class MTPDraft:
+    """The checkpoint's own multi-token prediction modules. Draft position s uses module s mod their count."""
+
+    num_tokens: int = 3
+
+    def __post_init__(self) -> None:
+        _check("num_tokens", self.num_tokens, MAX_DRAFT_TOKENS)
+
+
+type Draft = NGramDraft | Eagle3Draft | MTPDraft

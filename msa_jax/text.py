@@ -1,0 +1,120 @@
+"""From a user's prompt to token ids, and from token ids back to text."""
+
+import functools
+import reprlib
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+type Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Any
+"""Text, chat messages, or token ids in a list or an array."""
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
+    """A list of prompts, from such a list or from one prompt."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping | bytes) or not np.iterable(prompts):
+        raise ValueError(f"prompts is {reprlib.repr(prompts)}; it must be a prompt or a list of prompts")
+    items = list(np.asarray(prompts) if hasattr(prompts, "__array__") else prompts)
+    return [items] if items and isinstance(items[0], Mapping | int | np.integer) else items
+
+
+class Codec:
+    """A checkpoint's tokenizer, if it has one, with the checks on what goes in."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+
+    def encode(self, prompt: Any, limit: int, why: str) -> array:
+        """The prompt's ids, of which there may be up to `limit`, for the reason `why`."""
+        if isinstance(prompt, str):
+            prompt = self._tokenize(prompt, limit, why, add_special_tokens=True)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self._tokenize(self._render(prompt), limit, why, add_special_tokens=False)
+        elif not isinstance(prompt, list | tuple | range) and getattr(prompt, "ndim", None) != 1:
+            raise ValueError(f"it is {reprlib.repr(prompt)}; a prompt is a string, chat messages or token ids")
+        if len(prompt) == 0:
+            raise ValueError("it is empty; a prompt needs at least 1 token")
+        if len(prompt) > limit:
+            raise ValueError(f"it has {len(prompt)} tokens; the limit is {limit}, {why}")
+        ids = np.asarray(prompt) if hasattr(prompt, "ndim") or set(map(type, prompt)) == {int} else None
+        if ids is None or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.vocab_size:
+            for index, token in enumerate(prompt if ids is None else ids.tolist()):
+                if np.ndim(token) or np.asarray(token).dtype.kind not in "iu" or not 0 <= token < self.vocab_size:
+                    last = self.vocab_size - 1
+                    raise ValueError(f"token {index} is {reprlib.repr(token)}; ids are integers from 0 to {last}")
+        return array("i", np.asarray(prompt if ids is None else ids, np.int32).tobytes())
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def require_tokenizer(self, what: str) -> None:
+        if self.tokenizer is None:
+            raise ValueError(f"{what} needs a tokenizer, and this model has none; use token ids")
+
+    def _render(self, messages: Sequence[Any]) -> str:
+        self.require_tokenizer("a chat")
+        if not self.tokenizer.chat_template:
+            raise ValueError("it is a chat, and this model has no chat template; use text or token ids")
+        for index, message in enumerate(messages):
+            if not (
+                isinstance(message, Mapping)
+                and isinstance(message.get("role"), str)
+                and (isinstance(message.get("content"), str) or message.get("tool_calls"))
+            ):
+                raise ValueError(f'message {index} is {reprlib.repr(message)}; it needs "role" and "content" strings')
+        try:
+            return self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refuses it: {error}") from error
+
+    def _tokenize(self, text: str, limit: int, why: str, add_special_tokens: bool) -> list[int]:
+        self.require_tokenizer("text")
+        if len(text) > limit and len(text) > limit * self._longest_token:
+            raise ValueError(f"it has {len(text)} characters; the limit is {limit} tokens, {why}")
+        text.encode()  # names a lone surrogate, which the tokenizer would only call a wrong type
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"] if text else []
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+
+def cut_at_stop(text: str, stop: Sequence[str]) -> str:
+    return text[: min((at for string in stop if (at := text.find(string)) >= 0), default=len(text))]
+
+
+class TextStream:
+    """A completion's text as its tokens arrive. It decodes only the last few, and never splits a character."""
+
+    def __init__(self, codec: Codec, stop: Sequence[str]) -> None:
+        self._codec = codec
+        self._stop = stop
+        self._text = ""
+        self._tokens: list[int] = []
+        self._num_read = 0
+        """Of `_tokens`. These are already in the text, and are kept since a token's spelling depends on the last."""
+
+    def push(self, token: int) -> bool:
+        """Take a token, and say whether it completes a stop string."""
+        self._tokens.append(token)
+        read = self._codec.decode(self._tokens[: self._num_read])
+        new = self._codec.decode(self._tokens)[len(read) :]
+        stopped = any(string in self._text[-len(string) :] + new.rstrip("\ufffd") for string in self._stop)
+        if new and not new.endswith("\ufffd"):
+            self._text += new
+            self._tokens = self._tokens[self._num_read :]
+            self._num_read = len(self._tokens)
+        return stopped
+
+    def settled(self) -> str:
+        """The text so far, less an ending that may yet become a stop string."""
+        held = (n for string in self._stop for n in range(1, len(string)) if self._text.endswith(string[:n]))
+        return self._text[: len(self._text) - max(held, default=0)]

@@ -1,0 +1,132 @@
+import contextlib
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from msa_jax import ModelConfig, NGramDraft, SamplingParams
+from msa_jax.engine import memory, step
+from msa_jax.engine.batch import pack
+from msa_jax.engine.buckets import Sizes
+from msa_jax.engine.scheduler import Plan
+from msa_jax.weights.parameters import abstract_model
+from tests.engines import assert_all_returned, assert_greedy, prompt, small_llm
+
+
+@contextlib.contextmanager
+def compilations():
+    """Counts lowerings too, since a hit in the persistent cache would hide a compilation."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_nothing_compiles_after_warmup():
+    llm, on_device = small_llm(draft=NGramDraft(2), max_batch=3, num_pages=25), jnp.arange(50)
+    with compilations() as during:
+        llm.warmup()
+    with compilations() as after:
+        for count in range(1, 6):
+            for changes in ({}, {"temperature": 0.3 * count}, {"temperature": 1, "top_p": 0.9, "logprobs": count}):
+                params = SamplingParams(max_tokens=count + 1, seed=count, **changes)
+                llm.generate([prompt(13 * i + count, i) for i in range(count)], params)
+        llm.generate([np.arange(9, dtype=np.uint8), on_device, "text"])
+        llm.score([prompt(70), [1]])
+    assert during and not after
+
+
+def test_a_step_does_not_copy_the_pool():
+    runner = small_llm()._engine.runner
+    caches = jax.eval_shape(lambda: small_llm().model.init_cache(100_000))
+    pools = [x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)]
+    forward = jax.jit(step.forward, static_argnums=(0, 1), donate_argnums=3)
+    for bucket in runner.sizes.buckets()[-2:]:
+        packed = pack(Plan(bucket, []), runner.sizes, 1)
+        used = forward.lower(runner.program, bucket, runner.weights, caches, runner.seats, packed).compile()
+        assert used.memory_analysis().alias_size_in_bytes == sum(pools)
+        assert used.memory_analysis().temp_size_in_bytes < min(pools) / 10
+
+
+def test_the_cache_is_donated():
+    llm = small_llm()
+    before = jax.tree.leaves(llm._engine.runner.caches)
+    llm.generate([[1]], SamplingParams(max_tokens=1))
+    assert all(array.is_deleted() for array in before)
+
+
+def fill_pools(llm, value):
+    runner = llm._engine.runner
+    runner.caches = jax.tree.map(lambda pool: jnp.full_like(pool, value), runner.caches)
+
+
+def test_padding_writes_nothing():
+    llm = small_llm()
+    fill_pools(llm, 99)
+    llm.warmup()
+    llm.generate([prompt(n, n) for n in (3, 9, 5)], SamplingParams(max_tokens=3))
+    for pool in pk.read_pages(llm._engine.runner.caches[1], np.arange(llm.num_pages)):
+        written = (np.asarray(pool) != 99).reshape(llm.num_pages * 8, -1).any(axis=1)
+        assert written.sum() == 3 + 9 + 5 + 3 * 2
+
+
+@pytest.mark.parametrize("stale", [np.nan, 448.0])
+def test_stale_pages_change_nothing(stale):
+    params = SamplingParams(max_tokens=9, logprobs=2)
+    llm = small_llm()
+    fill_pools(llm, stale)
+    llm.generate([prompt(150, 1)], params)
+    assert llm.generate([prompt(57)], params) == small_llm().generate([prompt(57)], params)
+
+
+@pytest.mark.parametrize("where", ["before the launch", "with the cache donated", "while collecting"])
+def test_ctrl_c_leaves_the_llm_usable(monkeypatch, where):
+    llm, prompts = small_llm(), [prompt(100), prompt(30, 1)]
+    engine, calls = llm._engine, iter(range(100))
+    owner, name = (engine, "_collect") if where == "while collecting" else (engine.runner, "launch")
+    real = getattr(owner, name)
+
+    def interrupted(*args):
+        if next(calls) < 1:
+            return real(*args)
+        if where == "with the cache donated":
+            donated = engine.runner.caches
+            real(*args)
+            engine.runner.caches = donated
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        llm.generate(prompts)
+    for tokens, completion in zip(prompts, llm.generate(prompts, SamplingParams(max_tokens=6)), strict=True):
+        assert_greedy(tokens, completion, 6)
+    assert_all_returned(llm)
+
+
+def test_the_pool_is_sized_from_a_gpus_free_memory():
+    model = abstract_model(ModelConfig().first_layers(4), "bfloat16", "float8_e4m3fn")
+    page, sizes = 128 * (4 * 2048 + 128), Sizes(128, 2**20, 128, 8192)
+
+    def pages(free_gib, sizes=sizes, wanted=None):
+        gpu = types.SimpleNamespace(
+            memory_stats=lambda: {"bytes_limit": (50 + free_gib) << 30, "bytes_in_use": 50 << 30}
+        )
+        return memory.pool_pages(model.init_cache, model, sizes, gpu, wanted)
+
+    assert 18 << 30 < pages(30) * page < 26 << 30
+    assert pages(30, dataclasses.replace(sizes, max_len=1024)) == 128 * 8
+    with pytest.raises(ValueError, match="chunk_size 8192"):
+        pages(3)
+    with pytest.raises(ValueError, match=f"num_pages is 40000; .* hold {(30 << 30) // page} pages"):
+        pages(30, wanted=40000)

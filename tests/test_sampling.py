@@ -1,0 +1,87 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy import stats
+
+from msa_jax import SamplingParams, sampling
+
+
+def transformers_distribution(logits, temperature, top_k, top_p):
+    scores = torch.tensor(logits[None], dtype=torch.float64) / temperature
+    if top_k:
+        scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+    return transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def draw(logits, settings, mode, positions):
+    return jax.vmap(lambda position: sampling.sample(logits, settings, position, mode))(positions)
+
+
+def settings(temperature, top_k=0, top_p=1.0):
+    return sampling.Settings(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.uint32([1, 2]))
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 40, 3000, 10**6])
+@pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95, 1.0])
+def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p):
+    logits = np.random.default_rng(0).normal(0, 3, 5003).astype(np.float32)
+    kept = jax.jit(sampling.kept_tokens)(logits - logits.max(), top_k, top_p)
+    np.testing.assert_array_equal(kept, transformers_distribution(logits, 1.0, top_k, top_p) > 0)
+
+
+@pytest.mark.parametrize("setting", [(0.7, 0, 1.0), (1.3, 5, 1.0), (1.0, 8, 0.8)])
+def test_samples_follow_the_distribution(setting):
+    logits = np.random.default_rng(1).normal(0, 1, 12).astype(np.float32)
+    counts = np.bincount(draw(logits, settings(*setting), "filtered", np.arange(20000)), minlength=12)
+    expected = 20000 * transformers_distribution(logits, *setting)
+    assert not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_a_row_gets_the_same_token_in_every_mode_that_can_serve_it():
+    logits, positions = np.random.default_rng(2).normal(0, 1, 12).astype(np.float32), np.arange(20000)
+    unfiltered = draw(logits, settings(0.9), "unfiltered", positions)
+    np.testing.assert_array_equal(unfiltered, draw(logits, settings(0.9), "filtered", positions))
+    for mode in ("greedy", "unfiltered", "filtered"):
+        for temperature in (0.0, 1e-30):
+            assert set(draw(logits, settings(temperature), mode, positions).tolist()) == {logits.argmax()}
+
+
+@pytest.mark.parametrize("size", [7, 300, 20003])
+def test_top_logprobs_equal_a_full_sort(size):
+    logits = np.random.default_rng(3).normal(0, 1, size).astype(np.float32)
+    logits[-5:] += 3
+    ids, values = jax.jit(sampling.top_logprobs, static_argnums=1)(logits, 20)
+    np.testing.assert_array_equal(ids, np.argsort(-logits)[:20])
+    np.testing.assert_allclose(values, torch.tensor(logits).double().log_softmax(0).numpy()[ids], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_tokens", 0),
+        ("max_tokens", 2.5),
+        ("max_tokens", True),
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("temperature", "1"),
+        ("top_k", -1),
+        ("top_p", 0),
+        ("top_p", 95),
+        ("seed", -1),
+        ("stop_token_ids", 5),
+        ("stop_token_ids", [-1]),
+        ("stop", [""]),
+        ("n", 10**9),
+        ("logprobs", 21),
+        ("ignore_eos", "no"),
+    ],
+)
+def test_a_bad_setting_is_named(name, value):
+    with pytest.raises(ValueError, match=f"{name} is .*; it must"):
+        SamplingParams(**{name: value})
