@@ -100,7 +100,7 @@ class ModelConfig:
 
         Raises ValueError, naming the key, where two spellings of a setting disagree or an option is not implemented.
         """
-        text = {**config, **(config.get("text_config") or {})}
+        text = {**config, **_group(config, "text_config")}
         keys = _Keys(text)
         keys.allow("quantization_config")
         model_type = config.get("model_type")
@@ -132,6 +132,13 @@ def _check_integer(name: str, value: Any, minimum: int) -> None:
         raise ValueError(f"{name}={value!r} must be an integer of at least {minimum}")
 
 
+def _group(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    group = config.get(name) or {}
+    if not isinstance(group, Mapping):
+        raise ValueError(f"{name}={group!r:.80} must be an object")
+    return group
+
+
 def _agreed(spellings: Mapping[str, Any], default: Any) -> Any:
     """The one value that all the spellings present give."""
     given = {name: value for name, value in spellings.items() if value is not None}
@@ -147,7 +154,7 @@ class _Keys:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.values = dict(config)
         for group in ("sparse_attention_config", "rope_parameters", "rope_scaling"):
-            self.values |= {f"{group}.{key}": value for key, value in (config.get(group) or {}).items()}
+            self.values |= {f"{group}.{key}": value for key, value in _group(config, group).items()}
 
     def get(self, *names: str, default: Any = None) -> Any:
         return _agreed({name: self.values.get(name) for name in names}, default)

@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import typer
+from safetensors.numpy import load_file, save_file
+from typer.testing import CliRunner
+
+from msa_jax.cli.parity import parity
+from msa_jax.parity import compare
+from msa_jax.parity.comparison import judge
+from msa_jax.parity.recording import record
+from msa_jax.weights import load_model
+from tests.checkpoints import random_tokens, write_llama, write_m3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its router biases share a large offset, which changes no choice unless it is rounded to bfloat16."""
+    folder = write_m3(tmp_path_factory.mktemp("m3"), sparse=(1, 1), moe=(1, 1), block_size=8, top_k=4)
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: x + 8 * ("e_score" in name) for name, x in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def recording(folder):
+    return record(folder, np.array(random_tokens(300)), "bfloat16")
+
+
+def run_command(*arguments):
+    app = typer.Typer()
+    app.command()(parity)
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_bfloat16_passes_although_near_ties_flip(folder, recording):
+    report = judge(load_model(folder, dtype="bfloat16"), recording)
+    assert report.passed, report
+    assert report.first_near_tie.part == "blocks"
+    assert report.max_logit_difference > 0.5  # A plain comparison of logits could not tell this from a fault.
+    assert report.fp8_overlap.keys() == {0, 1}
+    assert all(0.9 < share < 1 for share in report.fp8_overlap.values())
+
+
+@pytest.mark.parametrize(
+    ("parameter", "change", "place"),
+    [
+        (lambda m: m.embed.weight, lambda w: w.at[random_tokens(300)[7]].multiply(1.2), (None, "embedding")),
+        (lambda m: m.layers[1].attention.index_k_norm.weight, jnp.zeros_like, (1, "blocks")),
+        (lambda m: m.layers[0].attention.index_qk.weight, lambda w: w.at[32:64].set(w[:32]), (0, "blocks")),
+        (lambda m: m.layers[1].attention.q_norm.weight, lambda w: w + 0.1, (1, "attention")),
+        (lambda m: m.layers[0].attention.out.weight, lambda w: w.at[0, 0].set(jnp.nan), (0, "attention")),
+        (lambda m: m.layers[1].mlp.router_bias, jnp.zeros_like, (1, "experts")),
+        (lambda m: m.layers[0].mlp.down, lambda w: w.at[5].multiply(1.2), (0, "mlp")),
+        (lambda m: m.norm.weight, jnp.zeros_like, (None, "head")),
+    ],
+)
+def test_a_planted_fault_is_found_in_its_place_even_in_bfloat16(folder, recording, parameter, change, place):
+    model = load_model(folder, dtype="bfloat16")
+    parameter(model)[...] = change(parameter(model)[...])
+    report = judge(model, recording)
+    assert (report.first_fault.layer, report.first_fault.part) == place
+    # Later parts get Transformers' inputs, so the fault does not spread to them.
+    assert {(c.layer, c.part) for c in report.checks if c.faults and "replayed" not in c.part} == {place}
+    assert json.loads(report.to_json())["first_fault"]["part"] == place[1]
+
+
+def test_the_command_passes_on_the_first_layer_and_writes_json(folder, tmp_path):
+    result = run_command(folder, "--tokens", 20, "--num-layers", 1, "--json", tmp_path / "report.json")
+    assert result.exit_code == 0, result.output
+    assert "does not test the selection" in result.stdout
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["passed"] and report["max_logit_difference"] < 1e-4
+    assert {check["layer"] for check in report["checks"]} == {None, 0}
+
+
+def test_the_command_fails_where_transformers_drops_a_setting(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    config = json.loads((copy / "config.json").read_text())
+    config["text_config"]["sparse_init_block"] = 1
+    (copy / "config.json").write_text(json.dumps(config))
+    result = run_command(copy, "--tokens", 300, "--dtype", "bfloat16")
+    assert result.exit_code == 1
+    assert "First fault: layer 0, blocks" in result.stdout
+    assert "Transformers ignores sparse_init_block=1" in result.stdout
+
+
+def test_llama_passes(tmp_path):
+    report = compare(write_llama(tmp_path, tie_word_embeddings=True), [5, 6, 7])
+    assert report.passed and report.max_logit_difference < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"tokens": 0}, "0 tokens"), ({"tokens": [1, 256]}, "id 256"), ({"backend": "fast"}, "backend='fast'")],
+)
+def test_bad_arguments_are_named(folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        compare(folder, **options)
