@@ -2,7 +2,7 @@
 
 from pallas_kernels.attention import dense_attention, sparse_attention
 from pallas_kernels.cache import Cache, copy_pages, init_cache, read_pages
-from pallas_kernels.dispatch import Backend
+from pallas_kernels.dispatch import Backend, explain
 from pallas_kernels.experts import expert_mlp, swiglu
 from pallas_kernels.front import Gains, append, rope_table, rotate_and_append
 from pallas_kernels.indexer import block_scores, select_blocks
@@ -18,6 +18,7 @@ __all__ = [
     "copy_pages",
     "dense_attention",
     "expert_mlp",
+    "explain",
     "init_cache",
     "read_pages",
     "rope_table",

@@ -12,7 +12,8 @@ from pallas_kernels.checks import check_at_least
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 FP8_MAX = 448.0
-_DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), FP8)
+BF16 = jnp.dtype(jnp.bfloat16)
+_DTYPES = (jnp.dtype(jnp.float32), BF16, FP8)
 
 
 @jax.tree_util.register_dataclass

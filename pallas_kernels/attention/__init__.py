@@ -1,10 +1,12 @@
 """Causal attention over a paged cache: over chosen blocks, or over all."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention import reference
+from pallas_kernels.attention import attend_mgpu, policy, reference
 from pallas_kernels.cache import Cache
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
@@ -47,5 +49,11 @@ def _attention(
         check_array(op, "blocks", blocks, (len(q), cache.num_kv_heads, "top_k"), jnp.integer)  # type: ignore[arg-type]
     spans = checked_spans(op, spans, len(q), cache.page_size)
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
-    dispatch.choose(op, backend)
-    return reference.attention(q, cache, blocks, spans, scale=scale)
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
+    plan = policy.plan(len(q), cache.num_kv_heads, spans.max_q_len, None if blocks is None else blocks.shape[2])
+    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason)
+    if backend == "reference":
+        return reference.attention(q, cache, blocks, spans, scale=scale)
+    blocks = None if blocks is None else blocks.astype(jnp.int32)
+    return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=backend == "interpret")

@@ -40,5 +40,5 @@ def expert_mlp(
     check_array(op, "down", down, ("E", x.shape[1], "inner"))
     check_array(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
     check_array(op, "live", live, x.shape[:1], jnp.bool)
-    dispatch.choose(op, backend)
+    dispatch.choose(op, "reference", None)
     return reference.expert_mlp(x, expert_ids, weights, gate_up, down, live, alpha=alpha, limit=limit)

@@ -8,7 +8,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.cache import Cache
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.front import reference
+from pallas_kernels.front import fused_mgpu, reference
 from pallas_kernels.front.reference import Gains
 from pallas_kernels.spans import Spans, checked_spans
 
@@ -39,8 +39,10 @@ def append(
     check_array(op, "v", v, k.shape)
     _check_index(op, "index_k", index_k, cache, (len(k),))
     spans = checked_spans(op, spans, len(k), cache.page_size)
-    dispatch.choose(op, backend)
-    return reference.append(cache, k, v, index_k, spans)
+    backend = dispatch.choose(op, backend, fused_mgpu.objection(cache))
+    if backend == "reference":
+        return reference.append(cache, k, v, index_k, spans)
+    return fused_mgpu.append(cache, k, v, index_k, spans, interpret=backend == "interpret")
 
 
 def rotate_and_append(
@@ -79,8 +81,11 @@ def rotate_and_append(
         if gain is not None:
             check_array(op, f"gains.{name}", gain, (cache.index_dim if "index" in name else cache.head_dim,))
     spans = checked_spans(op, spans, len(qkv), cache.page_size)
-    dispatch.choose(op, backend)
-    return reference.rotate_and_append(cache, qkv, index_qk, spans, rope, gains, eps)
+    arguments = cache, qkv, index_qk, spans, rope, gains, eps
+    backend = dispatch.choose(op, backend, fused_mgpu.objection(cache, rope.shape[1]))
+    if backend == "reference":
+        return reference.rotate_and_append(*arguments)
+    return fused_mgpu.rotate_and_append(*arguments, interpret=backend == "interpret")
 
 
 def _check_index(op: str, name: str, x: jax.Array | None, cache: Cache, leading: tuple[int, ...]) -> None:

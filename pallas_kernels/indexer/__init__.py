@@ -7,7 +7,8 @@ from pallas_kernels import dispatch
 from pallas_kernels.cache import Cache, index_pool
 from pallas_kernels.checks import check_array, check_at_least
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.indexer import reference
+from pallas_kernels.indexer import reference, select_mgpu
+from pallas_kernels.indexer.ranking import Quota
 from pallas_kernels.spans import Spans, checked_spans
 
 
@@ -31,9 +32,11 @@ def select_blocks(
     check_at_least(op, 0, local_blocks=local_blocks, init_blocks=init_blocks)
     if local_blocks + init_blocks > top_k:
         raise ValueError(f"{op}: local_blocks + init_blocks is {local_blocks + init_blocks}, above top_k, {top_k}")
-    arguments = _checked(op, index_q, cache, spans)
-    dispatch.choose(op, backend)
-    return reference.select_blocks(*arguments, top_k=top_k, local_blocks=local_blocks, init_blocks=init_blocks)
+    arguments, quota = _checked(op, index_q, cache, spans), Quota(top_k, local_blocks, init_blocks)
+    backend = dispatch.choose(op, backend, select_mgpu.objection(cache, quota))
+    if backend == "reference":
+        return reference.select_blocks(*arguments, quota=quota)
+    return select_mgpu.select_blocks(*arguments, quota=quota, interpret=backend == "interpret")
 
 
 def block_scores(index_q: jax.Array, cache: Cache, spans: Spans) -> jax.Array:

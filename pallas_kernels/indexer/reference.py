@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.cache import in_pool, round_to, take_pages
+from pallas_kernels.indexer.ranking import UNRANKED, Quota, ordered
 from pallas_kernels.precision import product
 from pallas_kernels.spans import Spans, Tiles, live_tiles, rows_from_tiles, tiles_from_rows
 
@@ -24,10 +25,9 @@ def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans) -> jax.Array
     return rows_from_tiles(scores, tiles, len(index_q), -jnp.inf)
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "local_blocks", "init_blocks"))
-def select_blocks(
-    index_q: jax.Array, pool: jax.Array, spans: Spans, *, top_k: int, local_blocks: int, init_blocks: int
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="quota")
+def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota) -> jax.Array:
+    top_k, local_blocks, init_blocks = quota
     tiles, q = _tiled(index_q, pool, spans)
     width = spans.page_table.shape[1]
 
@@ -37,7 +37,7 @@ def select_blocks(
         forced = (block < init_blocks) | (block > own - local_blocks)
         # Forced blocks must beat a score of +inf, so they are set aside and their places are kept from the ranking.
         places = top_k - (forced & (block <= own)).sum(axis=-1, keepdims=True)
-        keys = jnp.where(forced | (block > own), jnp.iinfo(jnp.int32).min, ordered(_score_tile(q, tile, pool, spans)))
+        keys = jnp.where(forced | (block > own), UNRANKED, ordered(_score_tile(q, tile, pool, spans)))
         best = lax.top_k(keys, min(top_k, width))[1]  # among equals, the lower id comes first
         best = jnp.where(jnp.arange(best.shape[-1]) < places, best, width)
         chosen = jnp.put_along_axis(jnp.broadcast_to(forced, keys.shape), best, True, -1, inplace=False, mode="drop")
@@ -49,12 +49,6 @@ def select_blocks(
         return lax.cond(args[1].count > 0, select, lambda q, _: jnp.full((*q.shape[:2], top_k), -1, jnp.int32), *args)
 
     return rows_from_tiles(lax.map(select_if_live, (q, tiles)), tiles, len(index_q), -1)
-
-
-def ordered(scores: jax.Array) -> jax.Array:
-    """Int32 keys that rank as the scores do, with NaN as -inf and -0 as +0. All are above the least int32."""
-    bits = lax.bitcast_convert_type(jnp.where(scores == scores, scores, -jnp.inf), jnp.int32)
-    return jnp.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 def _tiled(index_q: jax.Array, pool: jax.Array, spans: Spans) -> tuple[Tiles, jax.Array]:

@@ -1,0 +1,213 @@
+"""Attention for a few query tokens a request, where reading the pages is the whole cost."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels.attention.merge_mgpu import merge, partial_types
+from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST
+from pallas_kernels.cache import FP8, Cache, in_pool
+from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
+
+TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
+COLUMNS = WGMMA.reduce(0)
+
+
+class Work(NamedTuple):
+    """What one block does: `tokens` rows from `row` on attend to the `steps` blocks `block_at(i)`."""
+
+    request: jax.Array
+    row: jax.Array
+    position: jax.Array
+    tokens: jax.Array
+    steps: jax.Array
+    block_at: Callable[[jax.Array], jax.Array]
+
+
+def sparse(
+    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, splits: int, interpret: bool
+) -> jax.Array:
+    """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid."""
+    rows, _, top_k = blocks.shape
+    request, position = live_rows(spans, rows, PAGE)
+    share = pl.cdiv(top_k, splits)
+
+    def plan(refs: tuple[Ref, ...], row: jax.Array, group: jax.Array, split: jax.Array) -> Work:
+        blocks_ref, request_ref, position_ref = refs
+        position, first = position_ref[row], split * share
+        count = jnp.where(position >= 0, jnp.clip(top_k - first, 0, share), 0)
+        # With no merge to follow, padding rows get their zeros from here.
+        tokens = jnp.int32(1) if splits == 1 else (position >= 0).astype(jnp.int32)
+
+        def block_at(i: jax.Array) -> jax.Array:
+            return blocks_ref[row, group, jnp.minimum(first + i, top_k - 1)]
+
+        return Work(request_ref[row], row, position, tokens, count, block_at)
+
+    out = _attend(plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret)
+    if splits == 1:
+        return out[0]
+    return merge(*out, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret)
+
+
+def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
+    """Up to two tokens of a request read its pages together. Long requests are split over more blocks."""
+    groups, size = cache.num_kv_heads, min(spans.max_q_len, 2)
+    rows, width = len(q) // groups, spans.page_table.shape[1]
+    tiles = live_tiles(spans, rows, PAGE, size)
+    wanted = TUNE.get("dense_ctas", 2) * mosaic.multiprocessors()
+    splits = max(min(8 * wanted // (len(tiles.row) * groups), wanted // groups, width), 2)
+    lengths = jnp.where(tiles.count > 0, pl.cdiv(tiles.position + tiles.count, PAGE), 0)
+    cuts = jnp.clip(lengths * wanted // jnp.maximum(lengths.sum() * groups, 1), 1, splits)
+    share = jnp.maximum(pl.cdiv(lengths, cuts), 1)
+    fields = jnp.stack([tiles.request, tiles.row, tiles.position, tiles.count, lengths, share], axis=1)
+
+    def plan(fields_ref: Ref, tile: jax.Array, group: jax.Array, split: jax.Array) -> Work:
+        request, row, position, tokens, length, share = (fields_ref[tile, i] for i in range(6))
+        count = jnp.clip(length - split * share, 0, share)
+        return Work(request, row, position, jnp.where(count > 0, tokens, 0), count, lambda i: split * share + i)
+
+    out = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
+    counts = rows_from_tiles(jnp.repeat(pl.cdiv(lengths, share)[:, None], size, axis=1), tiles, rows, 0)
+    return merge(*out, jnp.repeat(counts, groups), interpret=interpret)
+
+
+def _attend(
+    plan: Callable[..., Work],
+    plan_inputs: object,
+    q: jax.Array,
+    cache: Cache,
+    spans: Spans,
+    sizes: tuple[int, int, int],
+    scale: float,
+    interpret: bool,
+) -> list[jax.Array]:
+    """`[T * G, HEADS, DIM]` -> the partial outputs and log-sum-exps of each split.
+
+    Grid: splits, tiles of `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
+    are transposed: keys are the rows and heads the columns. No arithmetic is spent on padding, and an E4M3 page,
+    being the left operand, is widened in registers on its way in.
+    """
+    (num_tiles, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
+    stages = TUNE.get("decode_stages", 2 if fp8 else 1)
+    shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
+    p_dtype = steps.value_dtype(cache.kv_dtype)
+
+    def kernel(
+        plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
+        q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref,
+    ) -> None:  # fmt: skip
+        group, split = lax.axis_index("group"), lax.axis_index("split")
+        work = plan(plan_refs, lax.axis_index("tile"), group, split)
+        last = work.position + jnp.maximum(work.tokens - 1, 0)
+
+        def locate(i: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+            """The block and the page of step `i`. The page is -1 where there is nothing to read."""
+            block = work.block_at(jnp.int32(i))
+            wanted = (i < work.steps) & (block >= 0) & (block <= mosaic.div(last, PAGE))
+            page = table_ref[work.request, jnp.where(wanted, block, 0)]
+            return block, jnp.where(wanted & in_pool(page, cache.num_pages), page, -1)
+
+        def fetch(pool_ref: Ref, page: jax.Array, smem: Ref, ready: Ref) -> None:
+            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(pool_ref.at[page, group], smem, ready))
+
+        def step(i: jax.Array, carry: tuple) -> tuple:
+            state, ((block, page), *ahead) = carry
+            slot, upcoming = mosaic.rem(i, stages), locate(i + stages)
+            keys, values = k_smem.at[slot], v_smem.at[slot]
+
+            def refill_keys() -> None:
+                fetch(k_ref, upcoming[1], keys, k_ready.at[slot])
+
+            def attend(top: jax.Array, totals: jax.Array, out: jax.Array) -> tuple:
+                plgpu.barrier_wait(k_ready.at[slot])
+                logits = steps.product(_widened_keys(keys) if fp8 else keys, q_smem.transpose((1, 0)))
+                limits = work.position - block * PAGE + mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), HEADS)
+                visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
+                logits = jnp.where(visible, logits * log2_scale, -jnp.inf)
+                new_top = jnp.maximum(top, logits.max(axis=0))
+                weights = jnp.exp2(logits - mosaic.spread(new_top, shape, 1))
+                decay = jnp.exp2(top - new_top)
+                # The sum over keys crosses warps, so all but its first step waits until the end.
+                totals = totals * mosaic.spread(decay, totals.shape, 1) + weights[:WGMMA_ROWS] + weights[WGMMA_ROWS:]
+                p_smem.transpose((1, 0))[...] = plgpu.layout_cast(weights.astype(p_dtype), TRANSPOSED)
+                plgpu.commit_smem()
+                refill_keys()
+                plgpu.barrier_wait(v_ready.at[slot])
+
+                @pl.when(last - block * PAGE < PAGE - 1)
+                def _() -> None:
+                    steps.clear_stale_rows(values, last - block * PAGE + 1)
+                    plgpu.commit_smem()
+
+                transposed = _widened_values(values) if fp8 else values.transpose((1, 0))
+                out = steps.accumulate(out * mosaic.spread(decay, shape, 1), transposed, p_smem.transpose((1, 0)))
+                # Every warp must be done with the values and the weights before they are overwritten.
+                plgpu.commit_smem() if fp8 else mosaic.sync_warps()
+                return new_top, totals, out
+
+            def skip(*state: jax.Array) -> tuple:
+                refill_keys()
+                return state
+
+            state = lax.cond(page >= 0, attend, skip, *state)
+            fetch(v_ref, upcoming[1], values, v_ready.at[slot])
+            return state, (*ahead, upcoming)
+
+        @pl.when(work.tokens > 0)
+        def _() -> None:
+            ahead = tuple(locate(i) for i in range(stages))
+            for t in range(size):
+                pair = (work.row + jnp.minimum(t, work.tokens - 1)) * groups + group
+                plgpu.copy_gmem_to_smem(q_ref.at[pair], q_smem.at[pl.ds(t * HEADS, HEADS)], q_ready)
+            for slot, (_, page) in enumerate(ahead):
+                fetch(k_ref, page, k_smem.at[slot], k_ready.at[slot])
+                fetch(v_ref, page, v_smem.at[slot], v_ready.at[slot])
+            plgpu.barrier_wait(q_ready)
+            zeros = mosaic.full(shape, 0, jnp.float32, WGMMA)
+            state = mosaic.full(shape[1:], LOWEST, jnp.float32, COLUMNS), zeros[:WGMMA_ROWS], zeros
+            (top, totals, out), _ = lax.fori_loop(0, work.steps, step, (state, ahead))
+            total = totals.sum(axis=0)
+            out = plgpu.layout_cast(steps.normalise(out, total, 1, cache.v_scale), TRANSPOSED)
+            log_sum = top + jnp.log2(total)
+            for t in range(size):
+
+                @pl.when(t < work.tokens)
+                def _(t: int = t) -> None:
+                    slot, heads = ((work.row + t) * groups + group) * splits + split, slice(t * HEADS, (t + 1) * HEADS)
+                    out_ref.at[slot].transpose((1, 0))[...] = out[:, heads]
+                    log_sums_ref[slot] = log_sum[heads]
+
+    return mosaic.launch(
+        kernel,
+        name="msa_decode",
+        grid={"split": splits, "tile": num_tiles, "group": groups},
+        out_type=partial_types(len(q), splits),
+        scratch={
+            "q_smem": mosaic.operand((size * HEADS, DIM), jnp.bfloat16),
+            "p_smem": mosaic.operand((size * HEADS, PAGE), p_dtype),
+            "k_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
+            "v_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
+            "q_ready": plgpu.Barrier(num_arrivals=size),
+            "k_ready": plgpu.Barrier(num_barriers=stages),
+            "v_ready": plgpu.Barrier(num_barriers=stages),
+        },
+        auto_barriers=False,
+        interpret=interpret,
+    )(plan_inputs, q, cache._k, cache._v, spans.page_table)
+
+
+def _widened_keys(smem: Ref) -> jax.Array:
+    return mosaic.convert(mosaic.load(smem, WGMMA), jnp.bfloat16)
+
+
+def _widened_values(smem: Ref) -> jax.Array:
+    return plgpu.layout_cast(mosaic.load(smem.transpose((1, 0)), TRANSPOSED).astype(jnp.float16), WGMMA)

@@ -1,0 +1,156 @@
+"""Dense causal flash attention over pages."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST
+from pallas_kernels.cache import FP8, Cache, in_pool
+from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.spans import Spans, live_rows, live_tiles
+
+TOKENS = WGMMA_ROWS // HEADS
+STAGES = 2
+
+
+def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
+    """`[T * G, HEADS, DIM]` -> the same.
+
+    Grid: groups, then tiles of tokens, the latest and so the longest first. One warpgroup brings the pages into a
+    ring in shared memory, widening E4M3. Each of the others takes four tokens' heads through an online softmax, and
+    one's softmax overlaps another's products.
+    """
+    groups, fp8 = cache.num_kv_heads, cache.kv_dtype == FP8
+    consumers = TUNE.get("consumers", 2 if fp8 else 3)
+    registers = {2: (216, 72), 3: (160, 32)}[consumers]
+    rows, size = len(q) // groups, consumers * TOKENS
+    tiles = live_tiles(spans, rows, PAGE, size)
+    shape, log2_scale = (WGMMA_ROWS, PAGE), scale * cache.k_scale * mosaic.LOG2_E
+    v_dtype = steps.value_dtype(cache.kv_dtype)
+
+    def kernel(
+        q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, tiles_ref: Ref, positions_ref: Ref, out_ref: Ref,
+        q_smem: Ref, k_smem: Ref, v_smem: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref, k_free: Ref, v_free: Ref,
+    ) -> None:  # fmt: skip
+        group, warpgroup = lax.axis_index("group"), lax.axis_index("warpgroup")
+        tile = len(tiles.row) - 1 - lax.axis_index("tile")
+        request, row, count, position = (tiles_ref[tile, i] for i in range(4))
+        end = jnp.where(count > 0, position + count, 0)
+        blocks = mosaic.div(end + PAGE - 1, PAGE)
+
+        def page_at(block: jax.Array) -> jax.Array:
+            return table_ref[request, jnp.clip(block, 0, spans.page_table.shape[1] - 1)]
+
+        def fill(source: Ref, smem: Ref, ready: Ref, stored: jax.Array | None = None) -> None:
+            """Copy a page, or only its first `stored` rows and zeros."""
+            if not fp8 and stored is None:
+                plgpu.copy_gmem_to_smem(source, smem, ready)
+                return
+            at_once = PAGE if stored is None and consumers == 2 else 16
+
+            @pl.loop(0, PAGE // at_once)
+            def _(i: jax.Array) -> None:
+                part = pl.ds(i * at_once, at_once)
+                values = mosaic.convert(steps.read_page(source, part), smem.dtype)
+                smem[part] = values if stored is None else steps.first_rows(values, stored - i * at_once)
+
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(ready)
+
+        def produce(block: jax.Array, page: jax.Array) -> jax.Array:
+            slot, upcoming = mosaic.rem(block, STAGES), page_at(block + 1)
+            stored = jnp.where(in_pool(page, cache.num_pages), end - block * PAGE, 0)
+            page = jnp.clip(page, 0, cache.num_pages - 1)
+            pl.when(block >= STAGES)(lambda: plgpu.barrier_wait(k_free.at[slot]))
+            fill(k_ref.at[page, group], k_smem.at[slot], k_ready.at[slot])
+            pl.when(block >= STAGES)(lambda: plgpu.barrier_wait(v_free.at[slot]))
+            values = v_ref.at[page, group], v_smem.at[slot], v_ready.at[slot]
+            lax.cond(stored >= PAGE, lambda: fill(*values), lambda: fill(*values, stored))
+            return upcoming
+
+        def attend(block: jax.Array, state: tuple) -> tuple:
+            top, total, out, page = state
+            slot, upcoming = mosaic.rem(block, STAGES), page_at(block + 1)
+            plgpu.barrier_wait(k_ready.at[slot])
+            logits = steps.product(q_smem.at[warpgroup], k_smem.at[slot].transpose((1, 0)))
+            plgpu.barrier_arrive(k_free.at[slot])
+            limit = jnp.where(in_pool(page, cache.num_pages), position + warpgroup * TOKENS - block * PAGE, -PAGE)
+
+            def masked() -> jax.Array:
+                limits = limit + mosaic.div(mosaic.iota(shape[:1], 0, WGMMA.reduce(1)), HEADS)
+                return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limits, shape, 0), logits, -jnp.inf)
+
+            visible = lax.cond(limit < PAGE - 1, masked, lambda: logits)
+            new_top = jnp.maximum(top, visible.max(axis=1) * log2_scale)
+            weights = jnp.exp2(visible * log2_scale - mosaic.spread(new_top, shape, 0))
+            decay = jnp.exp2(top - new_top)
+            total = total * decay + weights.sum(axis=1)
+            out, narrow = out * mosaic.spread(decay, shape, 0), weights.astype(v_dtype)
+            plgpu.barrier_wait(v_ready.at[slot])
+            out = steps.accumulate(out, narrow, v_smem.at[slot])
+            plgpu.barrier_arrive(v_free.at[slot])
+            return new_top, total, out, upcoming
+
+        @pl.when(warpgroup == consumers)
+        def _() -> None:
+            plgpu.set_max_registers(registers[1], action="decrease")
+            lax.fori_loop(0, blocks, produce, page_at(jnp.int32(0)))
+
+            @pl.loop(jnp.maximum(blocks - STAGES, 0), blocks)
+            def _(block: jax.Array) -> None:
+                plgpu.barrier_wait(k_free.at[mosaic.rem(block, STAGES)])
+                plgpu.barrier_wait(v_free.at[mosaic.rem(block, STAGES)])
+
+            # Padding rows belong to no tile. There are always enough tiles for each to clear those of `size` rows.
+            @pl.loop(tile * size, jnp.minimum((tile + 1) * size, rows))
+            def _(row: jax.Array) -> None:
+                @pl.when(positions_ref[row] < 0)
+                def _() -> None:
+                    out_ref[row * groups + group] = mosaic.full((HEADS, DIM), 0, q.dtype, mosaic.row_layout(16, 8))
+
+        @pl.when(warpgroup < consumers)
+        def _() -> None:
+            plgpu.set_max_registers(registers[0], action="increase")
+
+            @pl.when(count > 0)
+            def _() -> None:
+                tokens = [warpgroup * TOKENS + t for t in range(TOKENS)]
+                pairs = [(row + jnp.minimum(token, count - 1)) * groups + group for token in tokens]
+                parts = [q_smem.at[warpgroup, pl.ds(t * HEADS, HEADS)] for t in range(TOKENS)]
+                for pair, part in zip(pairs, parts, strict=True):
+                    plgpu.copy_gmem_to_smem(q_ref.at[pair], part, q_ready.at[warpgroup])
+                top, total = (mosaic.full(shape[:1], value, jnp.float32, WGMMA.reduce(1)) for value in (LOWEST, 0))
+                state = top, total, mosaic.full(shape, 0, jnp.float32, WGMMA), page_at(jnp.int32(0))
+                plgpu.barrier_wait(q_ready.at[warpgroup])
+                _, total, out, _ = lax.fori_loop(0, blocks, attend, state)
+                q_smem[warpgroup] = steps.normalise(out, total, 0, cache.v_scale)
+                plgpu.commit_smem()
+                for token, pair, part in zip(tokens, pairs, parts, strict=True):
+                    pl.when(token < count)(functools.partial(plgpu.copy_smem_to_gmem, part, out_ref.at[pair]))
+                plgpu.wait_smem_to_gmem(0)
+
+    return mosaic.launch(
+        kernel,
+        name="msa_dense_prefill",
+        grid={"group": groups, "tile": len(tiles.row)},
+        warpgroups=consumers + 1,
+        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        scratch={
+            "q_smem": mosaic.operand((consumers, WGMMA_ROWS, DIM), jnp.bfloat16),
+            "k_smem": mosaic.operand((STAGES, PAGE, DIM), jnp.bfloat16),
+            "v_smem": mosaic.operand((STAGES, PAGE, DIM), v_dtype),
+            "q_ready": plgpu.Barrier(num_arrivals=TOKENS, num_barriers=consumers),
+            "k_ready": plgpu.Barrier(num_barriers=STAGES),
+            "v_ready": plgpu.Barrier(num_barriers=STAGES),
+            "k_free": plgpu.Barrier(num_arrivals=consumers, num_barriers=STAGES),
+            "v_free": plgpu.Barrier(num_arrivals=consumers, num_barriers=STAGES),
+        },
+        auto_barriers=False,
+        interpret=interpret,
+    )(q, cache._k, cache._v, spans.page_table, jnp.stack(tiles, axis=1), live_rows(spans, rows, PAGE)[1])

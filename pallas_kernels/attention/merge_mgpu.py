@@ -1,0 +1,60 @@
+"""Combine attention outputs that were each normalised over a part of the keys."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, normalise
+from pallas_kernels.mosaic import DIM, TUNE, Ref
+
+
+def partial_types(pairs: int, parts: int) -> list[jax.ShapeDtypeStruct]:
+    """The partial outputs and their base-2 log-sum-exps, for `pairs` of a row and a group."""
+    return [
+        jax.ShapeDtypeStruct((pairs * parts, HEADS, DIM), jnp.bfloat16),
+        jax.ShapeDtypeStruct((pairs * parts, HEADS), jnp.float32),
+    ]
+
+
+def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interpret: bool) -> jax.Array:
+    """Weigh the first `counts` parts of each pair by their sums: -> `[pairs, HEADS, DIM]`. No part gives zeros.
+
+    Grid: one block a pair. It asks for up to 16 parts before it uses any, to keep memory busy.
+    """
+    parts = len(partials) // len(counts)
+    batch, shape, layout = min(parts, TUNE.get("merge_batch", 16)), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
+
+    def kernel(partials_ref: Ref, log_sums_ref: Ref, counts_ref: Ref, out_ref: Ref) -> None:
+        pair = lax.axis_index("pair")
+        count = counts_ref[pair]
+
+        def add_batch(i: jax.Array, state: tuple) -> tuple:
+            top, total, out = state
+            # A part past the count is stale: read the last live one again, with no weight.
+            slots = [pair * parts + jnp.minimum(i * batch + j, count - 1) for j in range(batch)]
+            logs = [mosaic.load(log_sums_ref.at[slot], layout.reduce(1)) for slot in slots]
+            values = [mosaic.load(partials_ref.at[slot], layout) for slot in slots]
+            new_top = functools.reduce(jnp.maximum, logs, top)
+            decay = jnp.exp2(top - new_top)
+            total, out = total * decay, out * mosaic.spread(decay, shape, 0, layout)
+            for j, (log, value) in enumerate(zip(logs, values, strict=True)):
+                weight = jnp.where(i * batch + j < count, jnp.exp2(log - new_top), 0.0)
+                total, out = total + weight, out + value.astype(jnp.float32) * mosaic.spread(weight, shape, 0, layout)
+            return new_top, total, out
+
+        top, total = (mosaic.full((HEADS,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
+        state = top, total, mosaic.full(shape, 0, jnp.float32, layout)
+        _, total, out = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
+        out_ref[pair] = normalise(out, total, 0, layout=layout)
+
+    return mosaic.launch(
+        kernel,
+        name="msa_merge",
+        grid={"pair": len(counts)},
+        out_type=jax.ShapeDtypeStruct((len(counts), *shape), jnp.bfloat16),
+        auto_barriers=False,
+        interpret=interpret,
+    )(partials, log_sums, counts)

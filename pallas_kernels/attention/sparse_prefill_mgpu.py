@@ -1,0 +1,205 @@
+"""Sparse attention for many query tokens, with the pages in the outer loop.
+
+Neighbouring tokens need not choose the same pages, so a loop over queries would load a page for every 16 rows of
+arithmetic. Sorting the choices by page instead lets all the tokens that chose one share a single load. Each choice
+yields a partial output, and a second kernel merges those of a token.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels.attention.merge_mgpu import merge, partial_types
+from pallas_kernels.attention.tiles_mgpu import HEADS
+from pallas_kernels.cache import FP8, Cache, in_pool
+from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.spans import Spans, live_rows
+
+TOKENS = WGMMA_ROWS // HEADS
+MOST_CHOICES = 2**19
+"""At a time. Their partial outputs take 2 GiB."""
+UNUSED = 2**31 - 1
+"""The key of a choice that reads nothing. It sorts last."""
+
+
+class Tile(NamedTuple):
+    """Up to `TOKENS` choices of one page. Entries past `count` repeat the first."""
+
+    start: jax.Array
+    count: jax.Array
+    key: jax.Array
+    slots: list[jax.Array]
+    """Where the partial outputs go: `(row * G + group) * top_k` plus the choice's rank."""
+    limits: list[jax.Array]
+    """The last key of the page that each token sees."""
+
+
+def sparse(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
+    """`[T * G, HEADS, DIM]` -> the same."""
+    rows, groups, top_k = blocks.shape
+    request, position = live_rows(spans, rows, PAGE)
+    # Rows are taken in runs whose queries stay in L2, unless that would leave too few choices for each page.
+    run = jnp.maximum(TUNE.get("run", 2048), TUNE.get("run_mult", 4) * (position.max() // PAGE))
+
+    def attend(args: tuple[jax.Array, ...]) -> jax.Array:
+        q, blocks, request, position = args
+        pages = spans.page_table[request[:, None, None], jnp.clip(blocks, 0, spans.page_table.shape[1] - 1)]
+        keys, choices, counts = _sort_by_page(blocks, pages, position, cache.num_pages, run)
+        partials = _attend(q.reshape(-1, HEADS, DIM), cache, keys, choices, top_k, scale, interpret)
+        return merge(*partials, counts, interpret=interpret)
+
+    inputs = q.reshape(rows, groups, HEADS, DIM), blocks, request, position
+    passes = pl.cdiv(blocks.size, MOST_CHOICES)
+    if passes == 1:
+        return attend(inputs)
+    size = pl.cdiv(rows, passes)
+    padded = [jnp.pad(x, [(0, passes * size - rows)] + [(0, 0)] * (x.ndim - 1), constant_values=-1) for x in inputs]
+    out = lax.map(attend, tuple(x.reshape(passes, size, *x.shape[1:]) for x in padded))
+    return out.reshape(-1, HEADS, DIM)[: len(q)]
+
+
+def _sort_by_page(
+    blocks: jax.Array, pages: jax.Array, position: jax.Array, num_pages: int, run: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the sorted keys, each one's `slot * PAGE + limit`, and the number of choices of each row and group."""
+    rows, groups, top_k = blocks.shape
+    row, group, position = jnp.arange(rows)[:, None, None], jnp.arange(groups)[:, None], position[:, None, None]
+    used = (blocks >= 0) & (blocks <= position // PAGE) & in_pool(pages, num_pages)
+    rank = (used[..., None, :] & jnp.tri(top_k, k=-1, dtype=bool)).sum(axis=-1)
+    keys = jnp.where(used, ((row // run) * groups + group) * num_pages + pages, UNUSED)
+    choices = ((row * groups + group) * top_k + rank) * PAGE + jnp.clip(position - blocks * PAGE, 0, PAGE - 1)
+    # Later rows go first, so the first tile of a page sees the most of it. XLA has a radix sort for unsigned keys.
+    keys, choices = lax.sort((keys[::-1].ravel().astype(jnp.uint32), choices[::-1].ravel()), num_keys=1)
+    return lax.bitcast_convert_type(keys, jnp.int32), choices, used.sum(axis=-1, dtype=jnp.int32).ravel()
+
+
+def _attend(
+    q: jax.Array, cache: Cache, keys: jax.Array, choices: jax.Array, top_k: int, scale: float, interpret: bool
+) -> list[jax.Array]:
+    """Grid: one block for each stretch of the sorted choices, so a page that every token chose is no bottleneck.
+
+    A block walks its stretch in tiles of four tokens. It gathers their queries by TMA, a tile ahead, and changes the
+    page in shared memory when the key changes. Two blocks share a multiprocessor and fill each other's waits.
+    """
+    groups, fp8, stretch = cache.num_kv_heads, cache.kv_dtype == FP8, TUNE.get("stretch", 128)
+    shape, log2_scale = (WGMMA_ROWS, PAGE), scale * cache.k_scale * mosaic.LOG2_E
+    v_dtype = steps.value_dtype(cache.kv_dtype)
+
+    def kernel(
+        q_ref: Ref, k_ref: Ref, v_ref: Ref, keys_ref: Ref, choices_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
+        q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, log_sums_smem: Ref, q_ready: Ref, page_ready: Ref,
+    ) -> None:  # fmt: skip
+        begin = lax.axis_index("stretch") * stretch
+        end = jnp.minimum(begin + stretch, len(keys))
+
+        def read(start: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+            at = [jnp.minimum(start + t, end - 1) for t in range(TOKENS)]
+            return [(keys_ref[i], choices_ref[i]) for i in at]
+
+        def tile_of(start: jax.Array, entries: list[tuple[jax.Array, jax.Array]]) -> Tile:
+            key, first = entries[0]
+            joins = [(other == key) & (key != UNUSED) & (start + t < end) for t, (other, _) in enumerate(entries)]
+            taken = [jnp.where(joined, choice, first) for joined, (_, choice) in zip(joins, entries, strict=True)]
+            count = sum(joined.astype(jnp.int32) for joined in joins)
+            return Tile(start, count, key, [mosaic.div(c, PAGE) for c in taken], [c & (PAGE - 1) for c in taken])
+
+        def page_refs(key: jax.Array) -> tuple[Ref, Ref]:
+            page, group = mosaic.rem(key, cache.num_pages), mosaic.rem(mosaic.div(key, cache.num_pages), groups)
+            return k_ref.at[page, group], v_ref.at[page, group]
+
+        def fetch_queries(tile: Tile) -> None:
+            @pl.when(tile.count > 0)
+            def _() -> None:
+                for t, slot in enumerate(tile.slots):
+                    rows = pl.ds(t * HEADS, HEADS)
+                    plgpu.copy_gmem_to_smem(q_ref.at[mosaic.div(slot, top_k)], q_smem.at[rows], q_ready)
+
+        def change_page(key: jax.Array, limit: jax.Array) -> None:
+            k_page, v_page = page_refs(key)
+            if fp8:
+                k, v = steps.read_page(k_page), steps.read_page(v_page)
+                k_smem[...], v_smem[...] = mosaic.convert(k, jnp.bfloat16), v.astype(v_dtype)
+                plgpu.commit_smem()
+            else:
+                plgpu.copy_gmem_to_smem(k_page, k_smem, page_ready)
+                plgpu.copy_gmem_to_smem(v_page, v_smem, page_ready)
+                plgpu.barrier_wait(page_ready)
+
+            @pl.when(limit < PAGE - 1)
+            def _() -> None:
+                steps.clear_stale_rows(v_smem, limit + 1)
+                plgpu.commit_smem()
+
+        def mask(logits: jax.Array, limits: list[jax.Array]) -> jax.Array:
+            row = mosaic.iota(shape[:1], 0, WGMMA.reduce(1))
+            limit = mosaic.full(shape[:1], limits[0], jnp.int32, WGMMA.reduce(1))
+            for t in range(1, TOKENS):
+                limit = mosaic.select(row >= t * HEADS, limits[t], limit)
+            return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limit, shape, 0), logits, -jnp.inf)
+
+        def store(tile: Tile, out: jax.Array, log_sums: jax.Array) -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            out_smem[...], log_sums_smem[...] = out, log_sums
+            plgpu.commit_smem()
+            for t, slot in enumerate(tile.slots):
+
+                @pl.when(t < tile.count)
+                def _(rows: pl.Slice = pl.ds(t * HEADS, HEADS), slot: jax.Array = slot) -> None:  # noqa: B008
+                    plgpu.copy_smem_to_gmem(out_smem.at[rows], out_ref.at[slot])
+                    log_sums_ref[slot] = mosaic.load(log_sums_smem.at[rows], mosaic.vector_layout(HEADS))
+
+        def step(state: tuple[Tile, jax.Array, jax.Array]) -> tuple[Tile, jax.Array, jax.Array]:
+            tile, held_key, held_limit = state
+            entries = read(tile.start + tile.count)
+            lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
+            changes = (tile.key != held_key) | (highest > held_limit)
+            pl.when(changes)(lambda: change_page(tile.key, highest))
+            plgpu.barrier_wait(q_ready)
+            logits = steps.product(q_smem, k_smem.transpose((1, 0)))
+            logits = lax.cond(lowest < PAGE - 1, lambda: mask(logits, tile.limits), lambda: logits)
+            upcoming = tile_of(tile.start + tile.count, entries)
+            mosaic.sync_warps()  # all are done with the queries
+            fetch_queries(upcoming)
+            if not interpret:
+
+                @pl.when((upcoming.count > 0) & (upcoming.key != tile.key))
+                def _() -> None:
+                    for ref in page_refs(upcoming.key):
+                        plgpu.async_prefetch(ref)
+
+            top = logits.max(axis=1) * log2_scale
+            weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
+            total = weights.sum(axis=1)
+            out = steps.product(weights.astype(v_dtype), v_smem)
+            store(tile, steps.normalise(out, total, 0, cache.v_scale), top + jnp.log2(total))
+            return upcoming, tile.key, jnp.where(changes, highest, held_limit)
+
+        first = tile_of(begin, read(begin))
+        fetch_queries(first)
+        lax.while_loop(lambda state: state[0].count > 0, step, (first, jnp.int32(-1), jnp.int32(0)))
+        plgpu.wait_smem_to_gmem(0)
+
+    return mosaic.launch(
+        kernel,
+        name="msa_sparse_prefill",
+        grid={"stretch": pl.cdiv(len(keys), stretch)},
+        out_type=partial_types(len(q), top_k),
+        scratch={
+            "q_smem": mosaic.operand((WGMMA_ROWS, DIM), jnp.bfloat16),
+            "k_smem": mosaic.operand((PAGE, DIM), jnp.bfloat16),
+            "v_smem": mosaic.operand((PAGE, DIM), v_dtype),
+            "out_smem": mosaic.operand((WGMMA_ROWS, DIM), jnp.bfloat16),
+            "log_sums_smem": plgpu.SMEM((WGMMA_ROWS,), jnp.float32),
+            "q_ready": plgpu.Barrier(num_arrivals=TOKENS),
+            "page_ready": plgpu.Barrier(num_arrivals=2),
+        },
+        auto_barriers=False,
+        interpret=interpret,
+    )(q, cache._k, cache._v, keys, choices)

@@ -1,0 +1,65 @@
+"""Steps that the attention kernels share."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import mosaic
+from pallas_kernels.cache import FP8
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA, Ref
+
+HEADS = 16
+"""The query heads of one token and group: the 16 rows of a WGMMA that one warp holds."""
+LOWEST = -1e30
+"""Where a running maximum starts. Being finite, it turns a wholly masked page into zero weights, not NaN."""
+
+
+def value_dtype(stored: DTypeLike) -> jnp.dtype:
+    """What V and the softmax weights are multiplied in. E4M3 widens to float16 in one instruction."""
+    return jnp.dtype(jnp.float16 if stored == FP8 else jnp.bfloat16)
+
+
+def product(a: jax.Array | Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> jax.Array:
+    """`a @ b` on the tensor cores, which work while `meanwhile` runs."""
+
+    def multiply(acc: Ref) -> jax.Array:
+        plgpu.wgmma(acc, a, b)
+        meanwhile()
+        return acc[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def accumulate(out: jax.Array, a: jax.Array | Ref, b: Ref) -> jax.Array:
+    """`out + a @ b`."""
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(out))
+
+
+def normalise(out: jax.Array, total: jax.Array, axis: int, scale: float = 1.0, layout: mosaic.Layout = WGMMA) -> jax.Array:
+    """Divide by the softmax sums, which run along `axis`. An empty softmax gives zeros."""
+    inverse = jnp.where(total == 0, 0.0, scale / total)
+    return (out * mosaic.spread(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
+
+
+def read_page(ref: Ref, rows: pl.Slice = pl.ds(0, PAGE)) -> jax.Array:  # noqa: B008
+    return mosaic.load(ref.at[rows], mosaic.row_layout(16, vector=8))
+
+
+def first_rows(page: jax.Array, count: jax.Array) -> jax.Array:
+    """Zero the other rows. They are stale, and a weight of 0 does not cancel a NaN."""
+    row = mosaic.iota((len(page), DIM), 0, mosaic.row_layout(16, vector=8))
+    wide = page.astype(jnp.float16) if page.dtype == FP8 else page  # Mosaic cannot select among bytes
+    return jnp.where(row < count, wide, 0).astype(page.dtype)
+
+
+def clear_stale_rows(page_smem: Ref, count: jax.Array) -> None:
+    """`first_rows` in shared memory, from the first group of 16 rows that needs it."""
+
+    @pl.loop(mosaic.div(count, 16), PAGE // 16)
+    def _(i: jax.Array) -> None:
+        rows = pl.ds(i * 16, 16)
+        page_smem[rows] = first_rows(read_page(page_smem, rows), count - i * 16)

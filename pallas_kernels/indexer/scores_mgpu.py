@@ -1,0 +1,127 @@
+"""Block scores on the tensor cores, for decode and prefill alike."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.cache import FP8, in_pool
+from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA_ROWS, Ref
+from pallas_kernels.spans import Tiles, assign
+
+
+def block_scores(
+    index_q: jax.Array,
+    pool: jax.Array,
+    page_table: jax.Array,
+    tiles: Tiles,
+    lengths: jax.Array,
+    *,
+    tile_rows: int,
+    width: int,
+    interpret: bool,
+) -> jax.Array:
+    """Score each tile's first `lengths` blocks: `[T, G, Di]` -> `[tiles, width, tile_rows]`, the rest unwritten.
+
+    Row `r` of a tile is its token `r // G` and group `r % G`. Only blocks before a query's own are ever ranked, so
+    no mask is needed inside a block.
+
+    Grid: one block for each share of a tile's pages, the shares being about equal whatever the requests' lengths.
+    A block keeps its queries in registers and streams pages through a ring of TMA copies. Each page gives one WGMMA
+    per 64 rows, then a row maximum. Three blocks share a multiprocessor, so one's maximum overlaps another's product.
+    """
+    slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
+    stages = TUNE.get("score_stages", (3 if slices == 1 else 4) if pool.dtype == FP8 else 2)
+    # Decode is bound by memory, and wants one wave of blocks. Prefill wants several, so that the last is a small part.
+    waves = TUNE.get("score_waves", 1 if slices <= 2 else 4)
+    shares = _share_out(lengths, width, TUNE.get("score_ctas", 3 if slices == 1 else 2) * waves * mosaic.multiprocessors())
+    tile, first, count = shares
+    work = jnp.stack([tile, tiles.request[tile], tiles.row[tile] * groups, first, count], axis=1)
+    q_layout = plgpu.Layout.WGMMA_8BIT if pool.dtype == FP8 else mosaic.WGMMA
+
+    def kernel(
+        q_ref: Ref, pool_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref,
+        q_smem: Ref, k_smem: Ref, q_ready: Ref, k_ready: Ref,
+    ) -> None:  # fmt: skip
+        tile, request, row, first, count = (work_ref[lax.axis_index("share"), i] for i in range(5))
+
+        def page_at(i: jax.Array | int) -> jax.Array:
+            return table_ref[request, first + jnp.minimum(i, count - 1)]
+
+        def fetch(i: jax.Array | int, page: jax.Array, slot: jax.Array | int) -> None:
+            @pl.when(i < count)
+            def _() -> None:
+                source = pool_ref.at[jnp.clip(page, 0, len(pool) - 1)]
+                plgpu.copy_gmem_to_smem(source, k_smem.at[slot], k_ready.at[slot])
+
+        @pl.when(count > 0)
+        def _() -> None:
+            pages = [page_at(i) for i in range(stages)]
+            queries = []
+            for s in range(slices):
+                plgpu.copy_gmem_to_smem(q_ref.at[pl.ds(row + s * WGMMA_ROWS, WGMMA_ROWS)], q_smem, q_ready)
+                if s == 0:
+                    for i, page in enumerate(pages):
+                        fetch(i, page, i)
+                plgpu.barrier_wait(q_ready)
+                queries.append(mosaic.convert(mosaic.load(q_smem, q_layout), pool.dtype))
+                plgpu.commit_smem()
+
+            def step(i: jax.Array, pages: list[jax.Array]) -> list[jax.Array]:
+                slot, upcoming = mosaic.rem(i, stages), page_at(i + stages)
+                plgpu.barrier_wait(k_ready.at[slot])
+
+                def store(s: int, products: jax.Array) -> None:
+                    scores = jnp.where(in_pool(pages[0], len(pool)), products.max(axis=1), -jnp.inf)
+                    out_ref[tile, first + i, pl.ds(s * WGMMA_ROWS, WGMMA_ROWS)] = scores
+
+                last = _multiply_in_turn(queries, k_smem.at[slot].transpose((1, 0)), store)
+                mosaic.sync_warps()  # all are done with the slot
+                fetch(i + stages, upcoming, slot)
+                store(slices - 1, last)
+                return [*pages[1:], upcoming]
+
+            lax.fori_loop(0, count, step, pages)
+
+    return mosaic.launch(
+        kernel,
+        name="msa_block_scores",
+        grid={"share": len(work)},
+        out_type=jax.ShapeDtypeStruct((len(lengths), width, tile_rows), jnp.float32),
+        scratch={
+            "q_smem": plgpu.SMEM((WGMMA_ROWS, DIM), index_q.dtype),
+            "k_smem": mosaic.operand((stages, PAGE, DIM), pool.dtype),
+            "q_ready": plgpu.Barrier(),
+            "k_ready": plgpu.Barrier(num_barriers=stages),
+        },
+        auto_barriers=False,
+        interpret=interpret,
+    )(index_q.reshape(-1, DIM), pool, page_table, work)
+
+
+def _multiply_in_turn(queries: list[jax.Array], keys: Ref, use: Callable[[int, jax.Array], None]) -> jax.Array:
+    """Start each product before handing the one before it to `use`. Returns the last."""
+
+    def start(s: int, before: Ref | None) -> jax.Array:
+        def with_accumulator(acc: Ref) -> jax.Array:
+            plgpu.wgmma(acc, queries[s], keys)
+            if before is not None:
+                use(s - 1, plgpu.wgmma_accumulator_load(before, wait_n=1))
+            return start(s + 1, acc) if s + 1 < len(queries) else acc[...]
+
+        return pl.run_scoped(with_accumulator, plgpu.ACC((WGMMA_ROWS, PAGE), jnp.float32))
+
+    return start(0, None)
+
+
+def _share_out(lengths: jax.Array, width: int, wanted: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Cut the tiles' pages into about `wanted` even shares. Returns each one's tile, first block and length."""
+    size = jnp.maximum(-(-lengths.sum() // wanted), 1)
+    cuts = jnp.where(lengths > 0, jnp.maximum(lengths // size, 1), 0)
+    tile, nth, used = assign(cuts, min(wanted + len(lengths), width * len(lengths)))
+    length = pl.cdiv(lengths, jnp.maximum(cuts, 1))[tile]
+    return tile, nth * length, jnp.where(used, jnp.clip(lengths[tile] - nth * length, 0, length), 0)

@@ -1,0 +1,51 @@
+"""Selection on Hopper: block scores, then top-k."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.cache import BF16, FP8, Cache, round_to
+from pallas_kernels.dispatch import needs
+from pallas_kernels.indexer import scores_mgpu, topk_mgpu
+from pallas_kernels.indexer.ranking import Quota
+from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA_ROWS
+from pallas_kernels.spans import Spans, live_tiles
+
+FEW_ROWS = 2048
+"""Up to this many rows and groups, `many_rows` would leave most multiprocessors idle."""
+
+
+def objection(cache: Cache, quota: Quota) -> str | None:
+    if not (quota.local_blocks >= 1 and 1 <= quota.ranked <= 32):
+        return f"the kernel needs a local block and 1 to 32 ranked ones, not {quota.local_blocks} and {quota.ranked}"
+    if cache.num_kv_heads > 64:
+        return f"there are {cache.num_kv_heads} groups, and the kernel takes up to 64"
+    return needs(
+        page_size=(cache.page_size, (PAGE,)),
+        index_dim=(cache.index_dim, (DIM,)),
+        index_dtype=(cache.index_dtype, (FP8, BF16)),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("quota", "interpret"))
+def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, interpret: bool) -> jax.Array:
+    rows, groups, _ = index_q.shape
+    blocks = spans.page_table.shape[1]
+    few = rows * groups <= TUNE.get("few", FEW_ROWS) and blocks <= topk_mgpu.ROW_SIZES[-1]
+    # A tile's queries stay in 64 registers a lane.
+    most_rows = TUNE.get("score_rows", 256 if pool.dtype == FP8 else 128)
+    tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else topk_mgpu.LANES), most_rows)
+    size = min(tile_rows // groups, spans.max_q_len)
+    tiles = live_tiles(spans, rows, PAGE, size)
+    visible = (tiles.position + tiles.count - 1) // PAGE + 1
+    lengths = jnp.where((tiles.count > 0) & (visible > quota.top_k), visible - quota.local_blocks, 0)
+    width = next(n for n in topk_mgpu.ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_mgpu.CHUNK)
+    if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
+        index_q = round_to(index_q, pool.dtype)
+    scores = scores_mgpu.block_scores(
+        index_q, pool, spans.page_table, tiles, lengths, tile_rows=tile_rows, width=width, interpret=interpret
+    )
+    top_k = topk_mgpu.few_rows if few else topk_mgpu.many_rows
+    return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

@@ -1,0 +1,158 @@
+"""What the Mosaic GPU kernels share: the launch, register layouts and shared-memory tiles.
+
+A Pallas thread is a warpgroup: four warps of 32 lanes. A layout says which lane holds which element of an array.
+The kernels name their layouts instead of leaving them to inference, because the layout decides the width of each
+load and whether a reduction needs a barrier.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+type Ref = Any
+type Layout = Any
+
+PAGE = 128
+DIM = 128
+WGMMA_ROWS = 64
+WGMMA = plgpu.Layout.WGMMA
+TUNE: dict = {}
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    grid: dict[str, int],
+    out_type: Any,
+    interpret: bool,
+    scratch: dict[str, Any] | None = None,
+    warpgroups: int = 1,
+    auto_barriers: bool = True,
+    **options: Any,
+) -> Callable[..., Any]:
+    """A kernel whose `body` takes the inputs' refs, the outputs' refs, and `scratch` by name.
+
+    The grid's last axis varies fastest. Without `auto_barriers`, the body must itself keep one warp from
+    overwriting shared memory that another still reads.
+    """
+
+    def entry(*refs: Ref, **scratch_refs: Ref) -> None:
+        if not interpret and TUNE.get("pdl", 1):
+            # Programmatic dependent launch: the next kernel is set up while this one runs, and then waits here.
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        body(*refs, **scratch_refs)
+
+    return plgpu.kernel(
+        entry,
+        kernel_name=name,
+        out_type=out_type,
+        scratch_types=scratch or {},
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=not auto_barriers,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore") if interpret else None,
+        **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
+        **options,
+    )
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the swizzled tiles that WGMMA reads."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+def row_layout(rows: int, vector: int) -> Layout:
+    """A 2D layout that keeps each row inside one warp, so that reducing along it needs no barrier.
+
+    `rows`, a power of two up to 32, are spread over the warpgroup, and each lane holds runs of `vector` columns.
+    With fewer rows than warps, the spare warps hold copies.
+    """
+    warps = min(rows, 4)
+    per_warp = rows // warps
+    columns = 32 // per_warp * vector
+    return _tiled(((rows, columns), (per_warp, columns), (vector,)), (-5, plgpu.Replicated(4 // warps)), (-3, -2))
+
+
+def column_layout() -> Layout:
+    """A 2D layout that gives each of 128 columns to one lane, so that reducing down it stays in registers."""
+    return _tiled(((1, 128), (32,), (1,)), (-3,), (-2,))
+
+
+def vector_layout(lanes: int) -> Layout:
+    """A 1D layout that deals elements in turn to the first `lanes` lanes. The others hold copies."""
+    warps, lanes = max(lanes // 32, 1), min(lanes, 32)
+    copies = plgpu.Replicated(4 // warps), plgpu.Replicated(32 // lanes)
+    return _tiled(((warps * lanes,), (lanes,), (1,)), (-3, copies[0]), (copies[1], -2))
+
+
+def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def load(ref: Ref, layout: Layout) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike, layout: Layout) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
+def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout = WGMMA) -> jax.Array:
+    """Broadcast a vector that runs along `axis` of `shape`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
+
+
+def convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast that Hopper can do: it has none between E4M3 and bfloat16. Like `round_to`, it saturates in E4M3."""
+    if x.dtype == dtype:
+        return x
+    if dtype == jnp.float8_e4m3fn:
+        return lax.clamp(-448.0, x.astype(jnp.float32), 448.0).astype(dtype)
+    return (x if dtype == jnp.float16 else x.astype(jnp.float32)).astype(dtype)
+
+
+def select(condition: jax.Array, a: jax.Array | int, b: jax.Array | int) -> jax.Array:
+    """`jnp.where` for int32. Mosaic takes its result for unsigned when `a` is a scalar, until it is cast."""
+    return jnp.where(condition, a, b).astype(jnp.uint32).astype(jnp.int32)
+
+
+@plgpu.inline_mgpu()
+def sync_warps(_: Any) -> None:
+    """Wait until all four warps are here. Unlike `commit_smem`, it does not wait for their stores."""
+    mgpu.warpgroup_barrier()
+
+
+def div(x: jax.Array, y: int | jax.Array) -> jax.Array:
+    """`x // y` for values that are not negative, without the correction for signs."""
+    return lax.div(x, jnp.asarray(y, x.dtype))
+
+
+def rem(x: jax.Array, y: int | jax.Array) -> jax.Array:
+    return lax.rem(x, jnp.asarray(y, x.dtype))
+
+
+def multiprocessors() -> int:
+    """How many the default GPU has. Without a GPU, a small number keeps the interpreter's grids short."""
+    return getattr(jax.devices()[0], "core_count", None) or TUNE.get("sms", 2)
+
+
+LOG2_E = math.log2(math.e)

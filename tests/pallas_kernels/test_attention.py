@@ -1,0 +1,103 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.paged import BF16, FP8, make_batch, relative_error
+
+TOLERANCE = 5e-3
+SCALED_FP8 = dict(kv_dtype=FP8, k_scale=0.5, v_scale=3.0)
+SHAPES = {
+    "decode": dict(q_lens=[1, 0, 1, 0], kv_lens=[700, 0, 1, 0], rows=4, groups=2),
+    "nothing live": dict(q_lens=[0, 0, 0, 0], kv_lens=[700, 0, 1, 0], rows=4, groups=2),
+    "one token in fp8": dict(q_lens=[1], kv_lens=[2177], **SCALED_FP8),
+    "verify across a page edge": dict(q_lens=[4, 1], kv_lens=[514, 40], rows=6, **SCALED_FP8),
+    "three heads a group": dict(q_lens=[3], kv_lens=[130], groups=3, heads=3),
+    "prefill": dict(q_lens=[21, 0, 1, 6], kv_lens=[523, 0, 400, 6], rows=40, max_q_len=40),
+    "prefill in fp8": dict(q_lens=[2, 15], kv_lens=[40, 390], rows=36, max_q_len=36, groups=2, **SCALED_FP8),
+}
+PHASES = {"decode": dict(max_q_len=2), "prefill": dict(max_q_len=33, rows=33)}
+
+
+def attend(batch, blocks, backend):
+    if blocks is None:
+        return np.float32(pk.dense_attention(batch.q, batch.cache, batch.spans, backend=backend))
+    return np.float32(pk.sparse_attention(batch.q, batch.cache, jnp.asarray(blocks), batch.spans, backend=backend))
+
+
+def assert_rows_match(got, want):
+    """Row by row, so that one wrong token cannot hide among right ones. Rows with nothing to see are exactly zero."""
+    for got_row, want_row in zip(got, want, strict=True):
+        assert relative_error(got_row, want_row) < TOLERANCE if want_row.any() else not got_row.any()
+
+
+@pytest.fixture(params=["sparse", "dense"])
+def choose(request):
+    return (lambda batch: batch.selection(top_k=3)) if request.param == "sparse" else (lambda batch: None)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_matches_a_plain_loop(backend, choose, shape):
+    batch = make_batch(**SHAPES[shape])
+    blocks = choose(batch)
+    if blocks is not None:
+        blocks[len(batch.live()) :] = 0  # what a larger step left behind
+    assert_rows_match(attend(batch, blocks, backend), batch.attention(blocks))
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_unused_ids_are_not_addresses(backend, phase):
+    batch = make_batch([2], [130], **PHASES[phase])
+    assert_rows_match(attend(batch, batch.selection(top_k=16), backend), batch.attention())
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_any_list_of_blocks_is_accepted(backend, phase):
+    batch = make_batch([2, 2], [600, 300], **PHASES[phase])
+    blocks = np.full((len(batch.q), 1, 5), -1)
+    blocks[:4, 0] = [[4, -1, 0, -7, 2], [1, 2, -1, -1, -1], [3, 4, 2**30, -1, -1], [9, 2, -1, -1, 1]]
+    assert_rows_match(attend(batch, blocks, backend), batch.attention(blocks))
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("kv_dtype", [BF16, FP8])
+def test_stale_memory_changes_no_bit(backend, choose, phase, kv_dtype):
+    batches = [make_batch([2], [385], kv_dtype=kv_dtype, stale=stale, **PHASES[phase]) for stale in (0, np.nan, 448)]
+    clean, *stale = (attend(batch, choose(batches[0]), backend) for batch in batches)
+    assert clean.any()
+    for got in stale:
+        np.testing.assert_array_equal(got, clean)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_page_outside_the_pool_is_skipped(backend, phase, sparse):
+    batch = make_batch([2], [600], **PHASES[phase])
+    bad = jnp.array([-1, batch.cache.num_pages, batch.cache.num_pages + 1])
+    table = batch.spans.page_table.at[0, jnp.array([0, 1, 3])].set(bad)
+    batch.spans = dataclasses.replace(batch.spans, page_table=table)
+    got = attend(batch, batch.selection(top_k=5) if sparse else None, backend)
+    assert_rows_match(got, batch.attention(np.broadcast_to([2, 4], (len(got), 1, 2))))
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_traced_lengths_beyond_the_table_give_zeros(backend, choose, phase):
+    batch = make_batch([2, 2], [300, 200], **PHASES[phase])
+    blocks, spans = choose(batch), dataclasses.replace(batch.spans, kv_lens=jnp.array([5000, 200]))
+    op = pk.dense_attention if blocks is None else lambda q, c, s, **kw: pk.sparse_attention(q, c, blocks, s, **kw)
+    want = batch.attention(blocks)
+    want[:2] = 0
+    assert_rows_match(np.float32(jax.jit(lambda s: op(batch.q, batch.cache, s, backend=backend))(spans)), want)
+
+
+@pytest.mark.parametrize("width", [None, 200], ids=["narrow table", "wide table"])
+def test_the_reference_takes_any_geometry(choose, width):
+    options = dict(groups=6, heads=3, dim=24, page_size=7, kv_dtype=jnp.float32, dtype=jnp.float32)
+    batch = make_batch([270, 3], [300, 119], rows=280, width=width, **options)
+    blocks = choose(batch)
+    np.testing.assert_allclose(attend(batch, blocks, "auto"), batch.attention(blocks), atol=2e-5)
+    with pytest.raises(ValueError, match="attention: backend 'mosaic' cannot run this: page_size is 7"):
+        attend(batch, blocks, "mosaic")
