@@ -40,16 +40,16 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self._seats = list(range(sizes.max_batch))
-        self._buckets = sizes.buckets()
+        self.buckets = sizes.buckets()
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run before the step in flight is collected."""
         self.retire()
         if rows := self._prefill_rows():
             num_rows = sum(row.end - row.start for row in rows)
-            return Plan(next(b for b in self._buckets if not b.decode and b.num_rows >= num_rows), rows)
+            return Plan(next(b for b in self.buckets if not b.decode and b.num_rows >= num_rows), rows)
         if rows := self._decode_rows():
-            return Plan(next(b for b in self._buckets if b.decode and b.num_requests >= len(rows)), rows)
+            return Plan(next(b for b in self.buckets if b.decode and b.num_requests >= len(rows)), rows)
         return None
 
     def retire(self) -> None:

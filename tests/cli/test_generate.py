@@ -1,0 +1,77 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from msa_jax import LLM, SamplingParams
+from msa_jax.cli import main
+
+MSA = [sys.executable, "-c", "from msa_jax.cli import main; main()"]
+SMALL = ["--max-len", "128", "--max-batch", "1", "--chunk-size", "32", "--max-tokens", "12"]
+
+
+@pytest.fixture
+def msa(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["msa", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_help_imports_no_jax():
+    code = "import sys, msa_jax.cli; assert not {'jax', 'transformers'} & set(sys.modules); msa_jax.cli.main()"
+    result = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True)
+    assert all(name in result.stdout for name in ("generate", "parity", "convert"))
+
+
+def test_text_goes_to_standard_output_and_the_rest_to_standard_error(msa):
+    (expected,) = LLM(max_len=128, max_batch=1, chunk_size=32).generate("[/b]", SamplingParams(max_tokens=12))
+    status, out, err = msa("generate", "-p", "[/b]", *SMALL)
+    assert (status, out) == (0, expected.text + "\n")
+    assert "random weights" in err
+    assert json.loads(msa("generate", "-p", "[/b]", "--json", *SMALL)[1])["token_ids"] == expected.token_ids
+    assert msa("generate", *SMALL)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--tempo", "1"], "No such option"),
+        (["--top-p", "high"], "--top-p"),
+        (["--top-p", "2"], "top_p is 2.0"),
+        (["Tell me a story"], "--prompt"),
+        (["./nowhere", "-p", "Hi"], "nowhere"),
+        (["--input", "a.jsonl"], "go together"),
+        (["--input", "nowhere.jsonl", "--output", "b.jsonl"], "nowhere.jsonl is not a file"),
+        (["--input", __file__, "--output", __file__], "is the input file"),
+        (["--draft-tokens", "2"], "needs --draft"),
+        (["--draft", "ngram", "--draft-tokens", "99"], "num_tokens is 99"),
+        (["--max-len", "0"], "max_len is 0"),
+    ],
+)
+def test_a_mistake_gets_one_line(msa, arguments, message):
+    status, out, err = msa("generate", *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_killed_job_resumes_and_a_bad_line_sets_the_status(msa, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(f'{{"prompt": "Line {i}"}}\n' for i in range(20)) + "oops\n")
+    command = ["generate", "--input", source, *SMALL, "--output"]
+    with subprocess.Popen([*MSA, *command, output], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    status, _, err = msa(*command, output)
+    assert status == 1
+    assert all(part in err for part in ("Resuming", "tokens/s", "1 of 21 lines failed"))
+    msa(*command, tmp_path / "undisturbed.jsonl")
+    assert sorted(output.read_text().split("\n")) == sorted((tmp_path / "undisturbed.jsonl").read_text().split("\n"))

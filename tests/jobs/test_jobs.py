@@ -1,0 +1,186 @@
+import contextlib
+import errno
+import gc
+import json
+import tracemalloc
+
+import pytest
+from flax import nnx
+
+from msa_jax import SamplingParams
+from msa_jax.jobs.inputs import survey
+from msa_jax.jobs.results import Results
+from msa_jax.jobs.run import run_job
+from tests.engines import prompt, small_llm, small_model
+
+DEFAULTS = SamplingParams(max_tokens=3)
+LINES = [
+    {"prompt": "Grüße, 世界 \u2028 [bold]", "id": "a\u2028\x85"},
+    {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9.0, "temperature": 1, "seed": None},
+    {"token_ids": prompt(50), "n": 2, "temperature": 0.8, "logprobs": 1, "metadata": {"gold": [1]}},
+    {"token_ids": []},
+    {"prompt": "last", "id": 0},
+]
+CLEAN = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+
+
+@pytest.fixture
+def job(tmp_path):
+    def run(content=CLEAN, llm=None, defaults=DEFAULTS, on_step=lambda tokens: None):
+        run.input.write_bytes(content.encode() if isinstance(content, str) else content)
+        _, digest = survey(run.input)
+        with contextlib.closing(Results(run.output, digest)) as results:
+            run_job(llm or small_llm(), run.input, digest, results, defaults, on_step)
+        records = [json.loads(line) for line in run.output.read_text().splitlines()]
+        assert (results.num_done, results.num_failed) == (len(records), sum("error" in r for r in records))
+        return sorted(records, key=lambda record: record["line"])
+
+    run.input, run.output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    return run
+
+
+def essentials(records):
+    return [(r["id"], r.get("token_ids"), r.get("text"), r.get("error"), r["job"]) for r in records]
+
+
+def test_each_line_gets_what_generate_gives(job):
+    text, chat, ids, empty, last = records = job()
+    llm = small_llm()
+    assert [record["id"] for record in records] == [LINES[0]["id"], 2, 3, 4, 0]
+    (expected,) = llm.generate(LINES[0]["prompt"], DEFAULTS)
+    assert (text["text"], text["token_ids"], text["finish_reason"]) == (expected.text, expected.token_ids, "length")
+    assert chat["token_ids"] == llm.generate(LINES[1]["messages"], SamplingParams(9, 1.0))[0].token_ids
+    samples = llm.generate(prompt(50), SamplingParams(3, 0.8, n=2))
+    assert [sample["token_ids"] for sample in ids["samples"]] == [sample.token_ids for sample in samples]
+    assert (len(ids["logprobs"]), ids["metadata"]) == (3, {"gold": [1]})
+    assert "empty" in empty["error"] and "error" not in last
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\r"), CLEAN[:-1], CLEAN + "\n \t\n"],
+    ids=["bom", "crlf", "cr", "no final newline", "blank lines"],
+)
+def test_files_as_people_save_them(job, content):
+    clean = job()
+    job.output.unlink()
+    assert job(content) == clean
+
+
+def test_a_bad_line_spoils_only_itself(job):
+    bad = {
+        b'{"prompt": "cut': "not JSON",
+        b'"text"': "must be a JSON object",
+        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b'{"prompt": "a", "temprature": 1}': "did you mean 'temperature'",
+        b'{"prompt": "a", "prompt": "b"}': "given twice",
+        b'{"prompt": "a", "token_ids": [1]}': "it has prompt and token_ids",
+        b'{"id": "\\ud800"}': "it has none",
+        b'{"prompt": [1]}': "must be a string",
+        b'{"messages": [1]}': "must be a list of messages",
+        b'{"token_ids": [1, 9999]}': "token 1 is 9999",
+        b'{"prompt": "a", "top_p": 2}': "top_p is 2",
+        b'{"prompt": "a", "id": [1]}': "id is [1]",
+        b'{"prompt": "' + b"x" * 200 + b'"}': "the limit is 159",
+        b'{"prompt": "' + b"x" * 5_000_000 + b'"}': "longer than",
+        b'{"a": ' + b"[" * 100_000: "nested too deeply",
+    }
+    *failed, good = job(b"\n".join([*bad, b"", b'{"prompt": "fine"}']))
+    for record, message in zip(failed, bad.values(), strict=True):
+        assert message in record["error"]
+    assert (good["id"], len(good["token_ids"])) == (len(bad) + 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(CLEAN.encode("utf-16"), "UTF-16"), (json.dumps(LINES, indent=1), "not JSON Lines")]
+)
+def test_a_file_of_another_kind_is_refused_whole(job, content, message):
+    with pytest.raises(ValueError, match=message):
+        job(content)
+    assert not job.output.exists()
+
+
+def test_a_job_cut_at_any_byte_resumes(job):
+    llm, expected, whole = small_llm(), essentials(job()), job.output.read_bytes()
+    newlines = [at for at, byte in enumerate(whole) if byte == ord("\n")]
+    for cut in {*range(0, len(whole), 97), *(at + shift for at in newlines for shift in (0, 1, 2, 9))}:
+        job.output.write_bytes(whole[:cut] + b"\0" * (cut % 2))
+        assert essentials(job(llm=llm)) == expected
+        assert job.output.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut) + 1])
+
+
+def test_a_full_disk_loses_nothing(job, monkeypatch):
+    expected, real_open = essentials(job()), type(job.output).open
+    job.output.unlink()
+
+    def open_on_small_disk(path, mode="r", **options):
+        file = real_open(path, mode, **options)
+        if mode == "ab":
+            real_write = file.write
+
+            def write(data):
+                if file.tell() >= 400:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return real_write(data[: 400 - file.tell()])
+
+            file.write = write
+        return file
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left on device; the same command"):
+        patch.setattr(type(job.output), "open", open_on_small_disk)
+        job()
+    assert job.output.stat().st_size == 400
+    assert essentials(job()) == expected
+
+
+def test_results_of_another_job_are_never_mixed_in(job):
+    job()
+    job.output.write_bytes(before := job.output.read_bytes()[:-20])
+    tuned = nnx.clone(small_model())
+    tuned.norm.weight.set_value(tuned.norm.weight[...][::-1])
+    for message, changes in {
+        "another input": {"content": CLEAN.replace("last", "lost")},
+        "another model": {"llm": small_llm(tuned)},
+        "or dtype": {"llm": small_llm(kv_dtype="bfloat16")},
+        "other options": {"defaults": SamplingParams(max_tokens=4)},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            job(**changes)
+        assert job.output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "content", ["my notes", "my notes\n", '{"id": 1, "text": "mine"}', '{"line": 1, "job": "v9"}\n']
+)
+def test_a_file_that_is_not_a_jobs_output_is_left_alone(job, content):
+    job.output.write_text(content)
+    with pytest.raises(ValueError, match=r"is not a result of this job|is in format v9"):
+        job()
+    assert job.output.read_text() == content
+
+
+def test_two_jobs_cannot_write_one_file(job):
+    with contextlib.closing(Results(job.output, "")), pytest.raises(ValueError, match="another job"):
+        job()
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    llm = small_llm()
+
+    def peak(count):
+        source = tmp_path / f"{count}.jsonl"
+        source.write_text(
+            "".join(json.dumps({"token_ids": prompt(9, i), "metadata": "x" * 5000}) + "\n" for i in range(count))
+        )
+        tracemalloc.start()
+        digest = survey(source)[1]
+        with contextlib.closing(Results(source.with_suffix(".out"), digest)) as results:
+            run_job(llm, source, digest, results, SamplingParams(max_tokens=1), lambda tokens: None)
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert results.num_done == count
+        gc.collect()
+        return used
+
+    peak(9)
+    assert peak(1000) < peak(100) + 200_000
