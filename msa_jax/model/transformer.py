@@ -138,7 +138,7 @@ class Transformer(nnx.Module):
         rows = Rows.of(spans, len(tokens), self.config)
         x = jnp.where(rows.live[:, None], self.embed.weight[...][tokens], 0)
         residuals, extended, choices = [x], [], []
-        for layer, cache, force in zip(self.layers, caches, forced or [None] * len(self.layers), strict=True):
+        for layer, cache, force in zip(self.layers, caches, forced or [Choices()] * len(self.layers), strict=True):
             x, cache, chosen = layer(x, cache, rows, forced=force, backend=backend)
             residuals.append(x)
             extended.append(cache)

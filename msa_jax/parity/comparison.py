@@ -76,9 +76,15 @@ def judge(model: Transformer, theirs: Recording, backend: pk.Backend = "auto") -
             checks.append(_sets(i, "blocks", chosen, seen["blocks"], scores, limit))
             if len(tokens) > first_to_choose:
                 fp8_overlap[i] = overlap(chosen[first_to_choose:], in_fp8[first_to_choose:])
-        checks.append(
-            _values(i, "attention", probes.attention(layer, x, rows, blocks, backend), seen["attention"], limit)
-        )
+        out = probes.attention(layer, x, rows, blocks, backend)
+        check = _values(i, "attention", out, seen["attention"], limit)
+        if check.faults and model.dtype == jnp.bfloat16:
+            # Trained heads can have large logits, which magnify rounding. So measure what one rounding does here, with
+            # no kernel and no Transformers involved. The two sides make up to 16 between them, which add as a root.
+            unit = row_errors(*jax.device_get(probes.attention_rounded_once(layer, x, rows, blocks))).max()
+            if np.isfinite(unit):
+                check = _values(i, "attention", out, seen["attention"], max(limit, 4 * float(unit)))
+        checks.append(check)
         if config.moe_layers[i]:
             chosen, scores = jax.device_get(probes.routing(layer, middle))
             checks.append(_sets(i, "experts", chosen, seen["experts"], scores, limit))

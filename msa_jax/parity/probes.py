@@ -51,6 +51,28 @@ def attention(
 
 
 @jax.jit
+def attention_rounded_once(
+    layer: DecoderLayer, x: jax.Array, rows: Rows, blocks: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The reference attention in float32: with its input, Q, K and V each rounded to bfloat16, and without."""
+    attention = jax.tree.map(lambda weight: weight.astype(jnp.float32), layer.attention)
+    x = layer.attention_norm(x.astype(jnp.float32))
+
+    def run(dtype: jax.typing.DTypeLike) -> jax.Array:
+        # Unlike a cast there and back, this survives XLA's simplifier.
+        rounded = functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+        cache = attention.init_cache(rows.spans.page_table.size, dtype, "float32")
+        q, _, cache = attention.append(rounded(x), cache, rows, backend="reference")
+        if blocks is None:
+            heads = pk.dense_attention(rounded(q), cache, rows.spans, backend="reference")
+        else:
+            heads = pk.sparse_attention(rounded(q), cache, blocks, rows.spans, backend="reference")
+        return attention.out(heads.reshape(len(x), -1))
+
+    return run(jnp.bfloat16), run(jnp.float32)
+
+
+@jax.jit
 def routing(layer: DecoderLayer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The experts chosen, and every expert's score in units of a typical logit's effect on it."""
     moe, x = layer.mlp, layer.mlp_norm(x)

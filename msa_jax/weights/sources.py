@@ -1,5 +1,6 @@
 """From a source (a folder, an embedded name or a Hub id) to files on this machine."""
 
+import contextlib
 import json
 import os
 import re
@@ -30,10 +31,13 @@ def resolve(source: Source, files: Sequence[str] = _MODEL_FILES) -> Path:
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise ValueError(f"source='{source}' is not a folder, a Hub id (owner/name) or one of {', '.join(embedded)}")
 
-    import huggingface_hub
+    import huggingface_hub.utils
 
+    # One load asks for small files several times, and only the weights take long enough to need a progress bar.
+    large = any(pattern.endswith((".safetensors", "/*")) for pattern in files)
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+        with contextlib.nullcontext() if large else huggingface_hub.utils.disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
     except Exception as error:  # The Hub client's errors share no base class across its versions.
         reason = " ".join(str(error).split())
         raise ValueError(f"source='{source}' is not a folder, and fetching it from the Hub failed: {reason}") from error

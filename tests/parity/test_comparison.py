@@ -88,6 +88,20 @@ def test_the_command_fails_where_transformers_drops_a_setting(folder, tmp_path):
     assert "Transformers ignores sparse_init_block=1" in result.stdout
 
 
+def test_large_logits_magnify_rounding_without_hiding_a_fault(tmp_path):
+    folder = write_llama(tmp_path, num_hidden_layers=1)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.q_proj.weight"] *= 40
+    save_file(tensors, folder / "model.safetensors")
+    model, recording = load_model(folder, dtype="bfloat16"), record(folder, np.array(random_tokens(100)), "bfloat16")
+    embedding, attention, *_ = judge(model, recording).checks
+    assert embedding.limit < attention.error < attention.limit
+
+    qkv = model.layers[0].attention.qkv.weight
+    qkv[...] = qkv[...].at[16:32].set(qkv[:16])
+    assert judge(model, recording).first_fault.part == "attention"
+
+
 def test_llama_passes(tmp_path):
     report = compare(write_llama(tmp_path, tie_word_embeddings=True), [5, 6, 7])
     assert report.passed and report.max_logit_difference < 1e-4
