@@ -3,15 +3,17 @@
 from pallas_kernels.attention import dense_attention, sparse_attention
 from pallas_kernels.cache import Cache, copy_pages, init_cache, read_pages
 from pallas_kernels.dispatch import Backend, explain
-from pallas_kernels.experts import expert_mlp, swiglu
+from pallas_kernels.experts import expert_mlp, linear, swiglu
 from pallas_kernels.front import Gains, append, rope_table, rotate_and_append
 from pallas_kernels.indexer import block_scores, select_blocks
+from pallas_kernels.quantized import Quantized
 from pallas_kernels.spans import Spans
 
 __all__ = [
     "Backend",
     "Cache",
     "Gains",
+    "Quantized",
     "Spans",
     "append",
     "block_scores",
@@ -20,6 +22,7 @@ __all__ = [
     "expert_mlp",
     "explain",
     "init_cache",
+    "linear",
     "read_pages",
     "rope_table",
     "rotate_and_append",

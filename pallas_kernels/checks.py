@@ -1,10 +1,12 @@
 """Argument checks shared by the operations. They run while tracing, before anything compiles."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 
-def check_array(op: str, name: str, x: jax.Array, shape: tuple[int | str, ...], kind: type = jnp.floating) -> None:
+def check_array(op: str, name: str, x: Any, shape: tuple[int | str, ...], kind: type = jnp.floating) -> None:
     """Raise unless `x` has this kind of dtype and this shape, in which a string stands for any size."""
     if not hasattr(x, "shape"):
         raise ValueError(f"{op}: {name} is a {type(x).__name__}; it must be an array")

@@ -35,24 +35,15 @@ def launch(
     interpret: bool,
     scratch: dict[str, Any] | None = None,
     warpgroups: int = 1,
-    auto_barriers: bool = True,
-    **options: Any,
 ) -> Callable[..., Any]:
     """A kernel whose `body` takes the inputs' refs, the outputs' refs, and `scratch` by name.
 
-    The grid's last axis varies fastest. Without `auto_barriers`, the body must itself keep one warp from
-    overwriting shared memory that another still reads.
+    The grid's last axis varies fastest. Pallas would put a barrier round every store and copy. That is switched off,
+    so the body must itself keep one warp from overwriting shared memory that another still reads.
     """
 
-    def entry(*refs: Ref, **scratch_refs: Ref) -> None:
-        if not interpret and TUNE.get("pdl", 1):
-            # Programmatic dependent launch: the next kernel is set up while this one runs, and then waits here.
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
-        body(*refs, **scratch_refs)
-
     return plgpu.kernel(
-        entry,
+        body,
         kernel_name=name,
         out_type=out_type,
         scratch_types=scratch or {},
@@ -60,12 +51,11 @@ def launch(
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            unsafe_no_auto_barriers=not auto_barriers,
+            unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore") if interpret else None,
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
-        **options,
     )
 
 
@@ -100,6 +90,8 @@ def vector_layout(lanes: int) -> Layout:
 
 
 def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
+    # Mosaic takes a single copy for a real replication, and then reduces over only two of the warps.
+    warp_dims, lane_dims = (tuple(d for d in dims if d != plgpu.Replicated(1)) for dims in (warp_dims, lane_dims))
     layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention import decode_mgpu, dense_prefill_mgpu, sparse_prefill_mgpu
+from pallas_kernels.attention import decode_mgpu, flash_mgpu, sparse_prefill_mgpu
 from pallas_kernels.attention.tiles_mgpu import HEADS
 from pallas_kernels.cache import BF16, FP8, Cache
 from pallas_kernels.dispatch import needs
@@ -33,10 +33,14 @@ def attention(
     heads = pairs.shape[1]
     pairs = jnp.pad(pairs, ((0, 0), (0, HEADS - heads), (0, 0)))
     if blocks is None:
-        dense = decode_mgpu.dense if splits else dense_prefill_mgpu.dense
+        dense = decode_mgpu.dense if splits else flash_mgpu.dense
         out = dense(pairs, cache, spans, scale=scale, interpret=interpret)
     elif splits:
         out = decode_mgpu.sparse(pairs, cache, blocks, spans, scale=scale, splits=splits, interpret=interpret)
     else:
-        out = sparse_prefill_mgpu.sparse(pairs, cache, blocks, spans, scale=scale, interpret=interpret)
+        inputs, late = (pairs, cache, blocks, spans), None
+        if spans.page_table.shape[1] > flash_mgpu.EARLY_BLOCKS:
+            start = flash_mgpu.EARLY_BLOCKS * PAGE
+            late = sparse_prefill_mgpu.late_rows(*inputs, start, scale=scale, interpret=interpret)
+        out = flash_mgpu.early_rows(*inputs, late, scale=scale, interpret=interpret)
     return out[:, :heads].reshape(q.shape)

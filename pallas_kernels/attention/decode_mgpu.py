@@ -1,5 +1,6 @@
 """Attention for a few query tokens a request, where reading the pages is the whole cost."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -97,13 +98,14 @@ def _attend(
     being the left operand, is widened in registers on its way in.
     """
     (num_tiles, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
+    v_via = fp8 and TUNE.get("vvia", 0)
     stages = TUNE.get("decode_stages", 2 if fp8 else 1)
     shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
     p_dtype = steps.value_dtype(cache.kv_dtype)
 
     def kernel(
         plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref,
+        *, wide_smem: Ref = None, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, k_ready: Ref, v_ready: Ref,
     ) -> None:  # fmt: skip
         group, split = lax.axis_index("group"), lax.axis_index("split")
         work = plan(plan_refs, lax.axis_index("tile"), group, split)
@@ -119,7 +121,7 @@ def _attend(
         def fetch(pool_ref: Ref, page: jax.Array, smem: Ref, ready: Ref) -> None:
             pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(pool_ref.at[page, group], smem, ready))
 
-        def step(i: jax.Array, carry: tuple) -> tuple:
+        def step(factor: jax.Array, i: jax.Array, carry: tuple) -> tuple:
             state, ((block, page), *ahead) = carry
             slot, upcoming = mosaic.rem(i, stages), locate(i + stages)
             keys, values = k_smem.at[slot], v_smem.at[slot]
@@ -129,10 +131,11 @@ def _attend(
 
             def attend(top: jax.Array, totals: jax.Array, out: jax.Array) -> tuple:
                 plgpu.barrier_wait(k_ready.at[slot])
-                logits = steps.product(_widened_keys(keys) if fp8 else keys, q_smem.transpose((1, 0)))
+                a = mosaic.load(keys, WGMMA).astype(jnp.float16) if fp8 else keys
+                logits = steps.product(a, q_smem.transpose((1, 0)))
                 limits = work.position - block * PAGE + mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), HEADS)
                 visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
-                logits = jnp.where(visible, logits * log2_scale, -jnp.inf)
+                logits = jnp.where(visible, logits * factor, -jnp.inf)
                 new_top = jnp.maximum(top, logits.max(axis=0))
                 weights = jnp.exp2(logits - mosaic.spread(new_top, shape, 1))
                 decay = jnp.exp2(top - new_top)
@@ -148,10 +151,13 @@ def _attend(
                     steps.clear_stale_rows(values, last - block * PAGE + 1)
                     plgpu.commit_smem()
 
-                transposed = _widened_values(values) if fp8 else values.transpose((1, 0))
+                if v_via:
+                    wide_smem[...] = steps.read_page(values).astype(jnp.float16)
+                    plgpu.commit_smem()
+                transposed = wide_smem.transpose((1, 0)) if v_via else _widened_values(values) if fp8 else values.transpose((1, 0))
                 out = steps.accumulate(out * mosaic.spread(decay, shape, 1), transposed, p_smem.transpose((1, 0)))
                 # Every warp must be done with the values and the weights before they are overwritten.
-                plgpu.commit_smem() if fp8 else mosaic.sync_warps()
+                plgpu.commit_smem() if fp8 and not v_via else mosaic.sync_warps()
                 return new_top, totals, out
 
             def skip(*state: jax.Array) -> tuple:
@@ -165,16 +171,17 @@ def _attend(
         @pl.when(work.tokens > 0)
         def _() -> None:
             ahead = tuple(locate(i) for i in range(stages))
-            for t in range(size):
-                pair = (work.row + jnp.minimum(t, work.tokens - 1)) * groups + group
-                plgpu.copy_gmem_to_smem(q_ref.at[pair], q_smem.at[pl.ds(t * HEADS, HEADS)], q_ready)
+            pairs = [(work.row + jnp.minimum(t, work.tokens - 1)) * groups + group for t in range(size)]
+            queries = jnp.concatenate([steps.read_page(q_ref.at[pair], pl.ds(0, HEADS)) for pair in pairs])
             for slot, (_, page) in enumerate(ahead):
                 fetch(k_ref, page, k_smem.at[slot], k_ready.at[slot])
                 fetch(v_ref, page, v_smem.at[slot], v_ready.at[slot])
-            plgpu.barrier_wait(q_ready)
+            q_smem[...], unit = _in_float16(queries) if fp8 else (queries, 1.0)
+            plgpu.commit_smem()
+            factor = unit * log2_scale
             zeros = mosaic.full(shape, 0, jnp.float32, WGMMA)
             state = mosaic.full(shape[1:], LOWEST, jnp.float32, COLUMNS), zeros[:WGMMA_ROWS], zeros
-            (top, totals, out), _ = lax.fori_loop(0, work.steps, step, (state, ahead))
+            (top, totals, out), _ = lax.fori_loop(0, work.steps, functools.partial(step, factor), (state, ahead))
             total = totals.sum(axis=0)
             out = plgpu.layout_cast(steps.normalise(out, total, 1, cache.v_scale), TRANSPOSED)
             log_sum = top + jnp.log2(total)
@@ -192,21 +199,24 @@ def _attend(
         grid={"split": splits, "tile": num_tiles, "group": groups},
         out_type=partial_types(len(q), splits),
         scratch={
-            "q_smem": mosaic.operand((size * HEADS, DIM), jnp.bfloat16),
+            "q_smem": mosaic.operand((size * HEADS, DIM), p_dtype),
             "p_smem": mosaic.operand((size * HEADS, PAGE), p_dtype),
             "k_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
             "v_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
-            "q_ready": plgpu.Barrier(num_arrivals=size),
+            **({"wide_smem": mosaic.operand((PAGE, DIM), jnp.float16)} if v_via else {}),
             "k_ready": plgpu.Barrier(num_barriers=stages),
             "v_ready": plgpu.Barrier(num_barriers=stages),
         },
-        auto_barriers=False,
         interpret=interpret,
     )(plan_inputs, q, cache._k, cache._v, spans.page_table)
 
 
-def _widened_keys(smem: Ref) -> jax.Array:
-    return mosaic.convert(mosaic.load(smem, WGMMA), jnp.bfloat16)
+def _in_float16(q: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`q` in units of a power of two that puts its largest entry near the top of float16's range, and that unit."""
+    wide = q.astype(jnp.float32)
+    exponent = jnp.maximum((lax.bitcast_convert_type(wide, jnp.int32) & 0x7F800000).max(axis=1).max(), 20 << 23)
+    unit = lax.bitcast_convert_type(exponent - (14 << 23), jnp.float32)
+    return (wide * (1 / unit)).astype(jnp.float16), unit
 
 
 def _widened_values(smem: Ref) -> jax.Array:

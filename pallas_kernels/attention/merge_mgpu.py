@@ -25,7 +25,7 @@ def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interp
     Grid: one block a pair. It asks for up to 16 parts before it uses any, to keep memory busy.
     """
     parts = len(partials) // len(counts)
-    batch, shape, layout = min(parts, TUNE.get("merge_batch", 16)), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
+    batch, shape, layout = min(parts, 16), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
 
     def kernel(partials_ref: Ref, log_sums_ref: Ref, counts_ref: Ref, out_ref: Ref) -> None:
         pair = lax.axis_index("pair")
@@ -55,6 +55,5 @@ def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interp
         name="msa_merge",
         grid={"pair": len(counts)},
         out_type=jax.ShapeDtypeStruct((len(counts), *shape), jnp.bfloat16),
-        auto_barriers=False,
         interpret=interpret,
     )(partials, log_sums, counts)

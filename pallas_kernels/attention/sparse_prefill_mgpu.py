@@ -41,12 +41,15 @@ class Tile(NamedTuple):
     """The last key of the page that each token sees."""
 
 
-def sparse(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
-    """`[T * G, HEADS, DIM]` -> the same."""
+def late_rows(
+    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, start: int, *, scale: float, interpret: bool
+) -> jax.Array:
+    """`[T * G, HEADS, DIM]` -> the same, with zeros for the rows before position `start`."""
     rows, groups, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
+    position = jnp.where(position >= start, position, -1)
     # Rows are taken in runs whose queries stay in L2, unless that would leave too few choices for each page.
-    run = jnp.maximum(TUNE.get("run", 2048), TUNE.get("run_mult", 4) * (position.max() // PAGE))
+    run = jnp.maximum(TUNE.get("run", 2048), TUNE.get("run_mult", 2) * (position.max() // PAGE))
 
     def attend(args: tuple[jax.Array, ...]) -> jax.Array:
         q, blocks, request, position = args
@@ -138,16 +141,10 @@ def _attend(
                 plgpu.commit_smem()
 
         def mask(logits: jax.Array, limits: list[jax.Array]) -> jax.Array:
-            row = mosaic.iota(shape[:1], 0, WGMMA.reduce(1))
-            limit = mosaic.full(shape[:1], limits[0], jnp.int32, WGMMA.reduce(1))
-            for t in range(1, TOKENS):
-                limit = mosaic.select(row >= t * HEADS, limits[t], limit)
+            limit = steps.by_token(limits)
             return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limit, shape, 0), logits, -jnp.inf)
 
-        def store(tile: Tile, out: jax.Array, log_sums: jax.Array) -> None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            out_smem[...], log_sums_smem[...] = out, log_sums
-            plgpu.commit_smem()
+        def send(tile: Tile) -> None:
             for t, slot in enumerate(tile.slots):
 
                 @pl.when(t < tile.count)
@@ -155,35 +152,52 @@ def _attend(
                     plgpu.copy_smem_to_gmem(out_smem.at[rows], out_ref.at[slot])
                     log_sums_ref[slot] = mosaic.load(log_sums_smem.at[rows], mosaic.vector_layout(HEADS))
 
-        def step(state: tuple[Tile, jax.Array, jax.Array]) -> tuple[Tile, jax.Array, jax.Array]:
-            tile, held_key, held_limit = state
-            entries = read(tile.start + tile.count)
+        def step(state: tuple[list[Tile], jax.Array, jax.Array]) -> tuple[list[Tile], jax.Array, jax.Array]:
+            (finished, tile, upcoming), held_key, held_limit = state
+            entries = read(upcoming.start + upcoming.count)
             lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
             changes = (tile.key != held_key) | (highest > held_limit)
             pl.when(changes)(lambda: change_page(tile.key, highest))
             plgpu.barrier_wait(q_ready)
-            logits = steps.product(q_smem, k_smem.transpose((1, 0)))
-            logits = lax.cond(lowest < PAGE - 1, lambda: mask(logits, tile.limits), lambda: logits)
-            upcoming = tile_of(tile.start + tile.count, entries)
+            logits = steps.product(q_smem, k_smem.transpose((1, 0)), meanwhile=lambda: send(finished))
             mosaic.sync_warps()  # all are done with the queries
-            fetch_queries(upcoming)
-            if not interpret:
-
-                @pl.when((upcoming.count > 0) & (upcoming.key != tile.key))
-                def _() -> None:
-                    for ref in page_refs(upcoming.key):
-                        plgpu.async_prefetch(ref)
-
+            early = TUNE.get("early", 1)
+            if early:
+                fetch_queries(upcoming)
+            logits = lax.cond(lowest < PAGE - 1, lambda: mask(logits, tile.limits), lambda: logits)
             top = logits.max(axis=1) * log2_scale
             weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
             total = weights.sum(axis=1)
-            out = steps.product(weights.astype(v_dtype), v_smem)
-            store(tile, steps.normalise(out, total, 0, cache.v_scale), top + jnp.log2(total))
-            return upcoming, tile.key, jnp.where(changes, highest, held_limit)
+            following = tile_of(upcoming.start + upcoming.count, entries)
+
+            def meanwhile() -> None:
+                if not early:
+                    fetch_queries(upcoming)
+                if not interpret:
+                    prefetch(following, upcoming.key)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+            out = steps.product(weights.astype(v_dtype), v_smem, meanwhile)
+            out_smem[...], log_sums_smem[...] = steps.normalise(out, total, 0, cache.v_scale), top + jnp.log2(total)
+            plgpu.commit_smem()
+            return [tile, upcoming, following], tile.key, jnp.where(changes, highest, held_limit)
+
+        def prefetch(tile: Tile, key_before: jax.Array) -> None:
+            """Bring into L2 what the tile will need."""
+            if TUNE.get("pfq", 0):
+                for slot in tile.slots:
+                    plgpu.async_prefetch(q_ref.at[mosaic.div(slot, top_k)])
+
+            @pl.when((tile.count > 0) & (tile.key != key_before))
+            def _() -> None:
+                for ref in page_refs(tile.key):
+                    plgpu.async_prefetch(ref)
 
         first = tile_of(begin, read(begin))
         fetch_queries(first)
-        lax.while_loop(lambda state: state[0].count > 0, step, (first, jnp.int32(-1), jnp.int32(0)))
+        tiles = [first._replace(count=jnp.int32(0)), first, tile_of(begin + first.count, read(begin + first.count))]
+        tiles, *_ = lax.while_loop(lambda state: state[0][1].count > 0, step, (tiles, jnp.int32(-1), jnp.int32(0)))
+        send(tiles[0])
         plgpu.wait_smem_to_gmem(0)
 
     return mosaic.launch(
@@ -200,6 +214,5 @@ def _attend(
             "q_ready": plgpu.Barrier(num_arrivals=TOKENS),
             "page_ready": plgpu.Barrier(num_arrivals=2),
         },
-        auto_barriers=False,
         interpret=interpret,
     )(q, cache._k, cache._v, keys, choices)

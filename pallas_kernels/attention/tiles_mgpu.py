@@ -45,6 +45,15 @@ def normalise(out: jax.Array, total: jax.Array, axis: int, scale: float = 1.0, l
     return (out * mosaic.spread(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
 
 
+def by_token(values: list[jax.Array]) -> jax.Array:
+    """One int32 for each token -> one for each row of a WGMMA."""
+    shape, layout = (len(values) * HEADS,), WGMMA.reduce(1)
+    rows = mosaic.full(shape, values[0], jnp.int32, layout)
+    for t in range(1, len(values)):
+        rows = mosaic.select(mosaic.iota(shape, 0, layout) >= t * HEADS, values[t], rows)
+    return rows
+
+
 def read_page(ref: Ref, rows: pl.Slice = pl.ds(0, PAGE)) -> jax.Array:  # noqa: B008
     return mosaic.load(ref.at[rows], mosaic.row_layout(16, vector=8))
 

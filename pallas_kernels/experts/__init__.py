@@ -8,16 +8,17 @@ from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.reference import swiglu
+from pallas_kernels.quantized import MXFP8_GROUP, NVFP4_GROUP, Quantized, Weight
 
-__all__ = ["expert_mlp", "swiglu"]
+__all__ = ["expert_mlp", "linear", "swiglu"]
 
 
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
     weights: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     live: jax.Array,
     *,
     alpha: float = 1.702,
@@ -37,8 +38,31 @@ def expert_mlp(
     check_array(op, "x", x, ("T", "hidden"))
     check_array(op, "expert_ids", expert_ids, (len(x), "k"), jnp.integer)
     check_array(op, "weights", weights, expert_ids.shape)
-    check_array(op, "down", down, ("E", x.shape[1], "inner"))
-    check_array(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
+    _check_weight(op, "down", down, ("E", x.shape[1], "inner"))
+    _check_weight(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
     check_array(op, "live", live, x.shape[:1], jnp.bool)
     dispatch.choose(op, "reference", None)
     return reference.expert_mlp(x, expert_ids, weights, gate_up, down, live, alpha=alpha, limit=limit)
+
+
+def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
+    """`x @ weight.T`: `[T, in]` and `[out, in]` -> `[T, out]`. A `Quantized` weight is widened inside the kernel."""
+    op = "linear"
+    check_array(op, "x", x, ("T", "in"))
+    _check_weight(op, "weight", weight, ("out", x.shape[1]))
+    dispatch.choose(op, "reference", None)
+    return reference.linear(x, weight)
+
+
+def _check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:
+    if not isinstance(weight, Quantized):
+        return check_array(op, name, weight, shape)
+    check_array(op, name, jax.ShapeDtypeStruct(weight.shape, jnp.float32), shape)
+    group, kind = (NVFP4_GROUP, jnp.float8_e4m3fn) if weight.nvfp4 else (MXFP8_GROUP, jnp.uint8)
+    *rows, columns = weight.shape
+    check_array(op, f"{name}.codes", weight.codes, weight.codes.shape, jnp.uint8 if weight.nvfp4 else jnp.floating)
+    if columns % group:
+        raise ValueError(f"{op}: {name} has {columns} columns; its format needs a multiple of {group}")
+    check_array(op, f"{name}.scales", weight.scales, (*rows, columns // group), kind)
+    if weight.row_scales is not None:
+        check_array(op, f"{name}.row_scales", weight.row_scales, tuple(rows), jnp.float32)

@@ -8,6 +8,7 @@ from jax import lax
 
 from pallas_kernels.experts.routes import combine, route
 from pallas_kernels.precision import product
+from pallas_kernels.quantized import Weight, widened
 
 
 def swiglu(gate: jax.Array, up: jax.Array, alpha: float = 1.702, limit: float = 7.0) -> jax.Array:
@@ -16,25 +17,31 @@ def swiglu(gate: jax.Array, up: jax.Array, alpha: float = 1.702, limit: float = 
     return (jnp.clip(up, -limit, limit) + 1) * gate * jax.nn.sigmoid(alpha * gate)
 
 
+@jax.jit
+def linear(x: jax.Array, weight: Weight) -> jax.Array:
+    return product("td,fd->tf", x, widened(weight, x.dtype)).astype(x.dtype)
+
+
 @functools.partial(jax.jit, static_argnames=("alpha", "limit"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
     weights: jax.Array,
-    gate_up: jax.Array,
-    down: jax.Array,
+    gate_up: Weight,
+    down: Weight,
     live: jax.Array,
     *,
     alpha: float,
     limit: float,
 ) -> jax.Array:
     """One tile of one expert's tokens at a time; `lax.ragged_dot` would pass every token through every expert."""
-    size = min(max(expert_ids.size // len(down), 8), 256)
-    routes = route(expert_ids, live, len(down), size)
+    size = min(max(expert_ids.size // down.shape[0], 8), 256)
+    routes = route(expert_ids, live, down.shape[0], size)
 
     def mlp(tokens: jax.Array, expert: jax.Array) -> jax.Array:
-        gate, up = jnp.split(product("td,fd->tf", tokens, gate_up[expert]), 2, axis=-1)
-        return product("tf,df->td", swiglu(gate, up, alpha, limit).astype(x.dtype), down[expert]).astype(x.dtype)
+        gate, up = jnp.split(product("td,fd->tf", tokens, widened(gate_up[expert], x.dtype)), 2, axis=-1)
+        inner = swiglu(gate, up, alpha, limit).astype(x.dtype)
+        return product("tf,df->td", inner, widened(down[expert], x.dtype)).astype(x.dtype)
 
     @jax.checkpoint
     def mlp_if_used(tile: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:

@@ -110,7 +110,7 @@ def _run(prepare: Callable, inputs: tuple, out_type: list, cache: Cache, spans: 
                 _store(ref.at[row], [mosaic.full((heads, SLAB), 0, jnp.float32, _layout(heads))] * (DIM // SLAB))
 
     outputs = mosaic.launch(
-        kernel, name="msa_front", grid={"row": len(position)}, out_type=out_type, auto_barriers=False, interpret=interpret
+        kernel, name="msa_front", grid={"row": len(position)}, out_type=out_type, interpret=interpret
     )(inputs, spans.page_table, request, position)
     k, v, *index = (jax.freeze(pool) for pool in pools)
     return outputs, dataclasses.replace(cache, _k=k, _v=v, _index=index[0] if index else None)

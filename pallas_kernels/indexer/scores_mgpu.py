@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.cache import FP8, in_pool
+from pallas_kernels.indexer.ranking import ordered
 from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Tiles, assign
 
@@ -23,9 +24,13 @@ def block_scores(
     *,
     tile_rows: int,
     width: int,
+    by_row: int | None,
     interpret: bool,
 ) -> jax.Array:
     """Score each tile's first `lengths` blocks: `[T, G, Di]` -> `[tiles, width, tile_rows]`, the rest unwritten.
+
+    Scores are given as their `ordered` keys.
+    Given `by_row`, a power of two, the result is `[tiles, by_row, width]` and holds just a tile's first rows.
 
     Row `r` of a tile is its token `r // G` and group `r % G`. Only blocks before a query's own are ever ranked, so
     no mask is needed inside a block.
@@ -45,7 +50,7 @@ def block_scores(
 
     def kernel(
         q_ref: Ref, pool_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref,
-        q_smem: Ref, k_smem: Ref, q_ready: Ref, k_ready: Ref,
+        q_smem: Ref, k_smem: Ref, scores_smem: Ref, q_ready: Ref, k_ready: Ref,
     ) -> None:  # fmt: skip
         tile, request, row, first, count = (work_ref[lax.axis_index("share"), i] for i in range(5))
 
@@ -76,8 +81,17 @@ def block_scores(
                 plgpu.barrier_wait(k_ready.at[slot])
 
                 def store(s: int, products: jax.Array) -> None:
-                    scores = jnp.where(in_pool(pages[0], len(pool)), products.max(axis=1), -jnp.inf)
-                    out_ref[tile, first + i, pl.ds(s * WGMMA_ROWS, WGMMA_ROWS)] = scores
+                    scores = ordered(jnp.where(in_pool(pages[0], len(pool)), products.max(axis=1), -jnp.inf))
+                    rows = pl.ds(s * WGMMA_ROWS, WGMMA_ROWS)
+                    if by_row is None:
+                        out_ref[tile, first + i, rows] = scores
+                    elif by_row >= WGMMA_ROWS:
+                        out_ref[tile, rows, first + i] = scores
+                    else:  # registers cannot be sliced this finely
+                        scores_smem[i & 1] = scores
+                        mosaic.sync_warps()
+                        kept = mosaic.load(scores_smem.at[i & 1, :by_row], mosaic.vector_layout(by_row))
+                        out_ref[tile, :, first + i] = kept
 
                 last = _multiply_in_turn(queries, k_smem.at[slot].transpose((1, 0)), store)
                 mosaic.sync_warps()  # all are done with the slot
@@ -91,14 +105,14 @@ def block_scores(
         kernel,
         name="msa_block_scores",
         grid={"share": len(work)},
-        out_type=jax.ShapeDtypeStruct((len(lengths), width, tile_rows), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((len(lengths), *((by_row, width) if by_row else (width, tile_rows))), jnp.int32),
         scratch={
             "q_smem": plgpu.SMEM((WGMMA_ROWS, DIM), index_q.dtype),
             "k_smem": mosaic.operand((stages, PAGE, DIM), pool.dtype),
+            "scores_smem": plgpu.SMEM((2, WGMMA_ROWS), jnp.int32),
             "q_ready": plgpu.Barrier(),
             "k_ready": plgpu.Barrier(num_barriers=stages),
         },
-        auto_barriers=False,
         interpret=interpret,
     )(index_q.reshape(-1, DIM), pool, page_table, work)
 

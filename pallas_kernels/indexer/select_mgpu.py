@@ -18,8 +18,8 @@ FEW_ROWS = 2048
 
 
 def objection(cache: Cache, quota: Quota) -> str | None:
-    if not (quota.local_blocks >= 1 and 1 <= quota.ranked <= 32):
-        return f"the kernel needs a local block and 1 to 32 ranked ones, not {quota.local_blocks} and {quota.ranked}"
+    if not (quota.local_blocks >= 1 and 1 <= quota.ranked and quota.top_k <= 32):
+        return f"the kernel needs a local block, a ranked block and a top_k of at most 32, not {quota}"
     if cache.num_kv_heads > 64:
         return f"there are {cache.num_kv_heads} groups, and the kernel takes up to 64"
     return needs(
@@ -44,8 +44,8 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
     width = next(n for n in topk_mgpu.ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_mgpu.CHUNK)
     if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
         index_q = round_to(index_q, pool.dtype)
-    scores = scores_mgpu.block_scores(
-        index_q, pool, spans.page_table, tiles, lengths, tile_rows=tile_rows, width=width, interpret=interpret
-    )
+    by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
+    sizes = {"tile_rows": tile_rows, "width": width, "by_row": by_row if few else None}
+    scores = scores_mgpu.block_scores(index_q, pool, spans.page_table, tiles, lengths, **sizes, interpret=interpret)
     top_k = topk_mgpu.few_rows if few else topk_mgpu.many_rows
     return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

@@ -19,6 +19,10 @@ SHAPES = {
     "prefill": dict(q_lens=[21, 0, 1, 6], kv_lens=[523, 0, 400, 6], rows=40, max_q_len=40),
     "prefill in fp8": dict(q_lens=[2, 15], kv_lens=[40, 390], rows=36, max_q_len=36, groups=2, **SCALED_FP8),
 }
+LATE_SHAPES = {
+    "bf16": dict(q_lens=[2, 0, 19], kv_lens=[40, 0, 4230], rows=33, max_q_len=33),
+    "fp8": dict(q_lens=[9], kv_lens=[4103], rows=33, max_q_len=33, groups=2, **SCALED_FP8),
+}
 PHASES = {"decode": dict(max_q_len=2), "prefill": dict(max_q_len=33, rows=33)}
 
 
@@ -46,6 +50,21 @@ def test_attention_matches_a_plain_loop(backend, choose, shape):
     if blocks is not None:
         blocks[len(batch.live()) :] = 0  # what a larger step left behind
     assert_rows_match(attend(batch, blocks, backend), batch.attention(blocks))
+
+
+@pytest.mark.parametrize("shape", LATE_SHAPES)
+def test_sparse_prefill_past_4096_tokens(backend, shape):
+    """From there on the kernel sorts the choices by page."""
+    batch = make_batch(**LATE_SHAPES[shape])
+    blocks = batch.selection(top_k=4, init_blocks=1)
+    blocks[len(batch.live()) :] = 0
+    blocks[2, 0, 1], blocks[3, 0, 1], blocks[4, 0] = -5, 2**30, -1
+    assert_rows_match(attend(batch, blocks, backend), batch.attention(blocks))
+
+    table = batch.spans.page_table.at[-1, :2].set(jnp.array([-1, batch.cache.num_pages]))
+    batch.spans = dataclasses.replace(batch.spans, page_table=table)
+    long = slice(batch.spans.q_lens[:-1].sum(), None)
+    assert_rows_match(attend(batch, blocks, backend)[long], batch.attention(np.where(blocks < 2, -1, blocks))[long])
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -1,4 +1,4 @@
-"""Dense causal flash attention over pages."""
+"""Causal flash attention over pages: for the dense layers, and for the start of a sparse layer's context."""
 
 import functools
 
@@ -17,10 +17,29 @@ from pallas_kernels.spans import Spans, live_rows, live_tiles
 
 TOKENS = WGMMA_ROWS // HEADS
 STAGES = 2
+EARLY_BLOCKS = 32
 
 
 def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
-    """`[T * G, HEADS, DIM]` -> the same.
+    """`[T * G, HEADS, DIM]` -> the same."""
+    return _attend(q, cache, None, spans, None, scale, interpret)
+
+
+def early_rows(
+    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, out: jax.Array | None, *, scale: float, interpret: bool
+) -> jax.Array:
+    """Sparse attention for the rows in the first `EARLY_BLOCKS` blocks. The others keep their values in `out`.
+
+    So early, a row chooses half the blocks or more. Passing over all of them under a mask is then faster than sorting.
+    """
+    bits = jnp.where((blocks >= 0) & (blocks < EARLY_BLOCKS), 1 << blocks, 0)
+    return _attend(q, cache, jnp.bitwise_or.reduce(bits, axis=-1).ravel(), spans, out, scale, interpret)
+
+
+def _attend(
+    q: jax.Array, cache: Cache, masks: jax.Array | None, spans: Spans, out: jax.Array | None, scale: float, interpret: bool
+) -> jax.Array:
+    """Bit `j` of a row and group's mask admits block `j`.
 
     Grid: groups, then tiles of tokens, the latest and so the longest first. One warpgroup brings the pages into a
     ring in shared memory, widening E4M3. Each of the others takes four tokens' heads through an online softmax, and
@@ -31,12 +50,14 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
     registers = {2: (216, 72), 3: (160, 32)}[consumers]
     rows, size = len(q) // groups, consumers * TOKENS
     tiles = live_tiles(spans, rows, PAGE, size)
+    if masks is not None:
+        tiles = tiles._replace(count=jnp.clip(EARLY_BLOCKS * PAGE - tiles.position, 0, tiles.count))
     shape, log2_scale = (WGMMA_ROWS, PAGE), scale * cache.k_scale * mosaic.LOG2_E
     v_dtype = steps.value_dtype(cache.kv_dtype)
 
     def kernel(
-        q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, tiles_ref: Ref, positions_ref: Ref, out_ref: Ref,
-        q_smem: Ref, k_smem: Ref, v_smem: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref, k_free: Ref, v_free: Ref,
+        q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, tiles_ref: Ref, positions_ref: Ref,
+        masks_ref: Ref | None, out_ref: Ref, q_smem: Ref, k_smem: Ref, v_smem: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref, k_free: Ref, v_free: Ref,
     ) -> None:  # fmt: skip
         group, warpgroup = lax.axis_index("group"), lax.axis_index("warpgroup")
         tile = len(tiles.row) - 1 - lax.axis_index("tile")
@@ -74,7 +95,7 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
             lax.cond(stored >= PAGE, lambda: fill(*values), lambda: fill(*values, stored))
             return upcoming
 
-        def attend(block: jax.Array, state: tuple) -> tuple:
+        def attend(admitted: jax.Array | None, block: jax.Array, state: tuple) -> tuple:
             top, total, out, page = state
             slot, upcoming = mosaic.rem(block, STAGES), page_at(block + 1)
             plgpu.barrier_wait(k_ready.at[slot])
@@ -87,8 +108,11 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
                 return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limits, shape, 0), logits, -jnp.inf)
 
             visible = lax.cond(limit < PAGE - 1, masked, lambda: logits)
-            new_top = jnp.maximum(top, visible.max(axis=1) * log2_scale)
-            weights = jnp.exp2(visible * log2_scale - mosaic.spread(new_top, shape, 0))
+            new_top = shift = jnp.maximum(top, visible.max(axis=1) * log2_scale)
+            if admitted is not None:  # an infinite shift zeroes a row's weights at no cost for each key
+                chosen = (admitted & (1 << block)) != 0
+                new_top, shift = jnp.where(chosen, new_top, top), jnp.where(chosen, new_top, jnp.inf)
+            weights = jnp.exp2(visible * log2_scale - mosaic.spread(shift, shape, 0))
             decay = jnp.exp2(top - new_top)
             total = total * decay + weights.sum(axis=1)
             out, narrow = out * mosaic.spread(decay, shape, 0), weights.astype(v_dtype)
@@ -108,7 +132,7 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
                 plgpu.barrier_wait(v_free.at[mosaic.rem(block, STAGES)])
 
             # Padding rows belong to no tile. There are always enough tiles for each to clear those of `size` rows.
-            @pl.loop(tile * size, jnp.minimum((tile + 1) * size, rows))
+            @pl.loop(tile * size, jnp.minimum((tile + 1) * size, rows if out is None else 0))
             def _(row: jax.Array) -> None:
                 @pl.when(positions_ref[row] < 0)
                 def _() -> None:
@@ -127,20 +151,21 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
                     plgpu.copy_gmem_to_smem(q_ref.at[pair], part, q_ready.at[warpgroup])
                 top, total = (mosaic.full(shape[:1], value, jnp.float32, WGMMA.reduce(1)) for value in (LOWEST, 0))
                 state = top, total, mosaic.full(shape, 0, jnp.float32, WGMMA), page_at(jnp.int32(0))
+                admitted = None if masks_ref is None else steps.by_token([masks_ref[pair] for pair in pairs])
                 plgpu.barrier_wait(q_ready.at[warpgroup])
-                _, total, out, _ = lax.fori_loop(0, blocks, attend, state)
+                _, total, out, _ = lax.fori_loop(0, blocks, functools.partial(attend, admitted), state)
                 q_smem[warpgroup] = steps.normalise(out, total, 0, cache.v_scale)
                 plgpu.commit_smem()
                 for token, pair, part in zip(tokens, pairs, parts, strict=True):
                     pl.when(token < count)(functools.partial(plgpu.copy_smem_to_gmem, part, out_ref.at[pair]))
                 plgpu.wait_smem_to_gmem(0)
 
-    return mosaic.launch(
+    run = mosaic.launch(
         kernel,
-        name="msa_dense_prefill",
+        name="msa_flash",
         grid={"group": groups, "tile": len(tiles.row)},
         warpgroups=consumers + 1,
-        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype) if out is None else (),
         scratch={
             "q_smem": mosaic.operand((consumers, WGMMA_ROWS, DIM), jnp.bfloat16),
             "k_smem": mosaic.operand((STAGES, PAGE, DIM), jnp.bfloat16),
@@ -151,6 +176,11 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
             "k_free": plgpu.Barrier(num_arrivals=consumers, num_barriers=STAGES),
             "v_free": plgpu.Barrier(num_arrivals=consumers, num_barriers=STAGES),
         },
-        auto_barriers=False,
         interpret=interpret,
-    )(q, cache._k, cache._v, spans.page_table, jnp.stack(tiles, axis=1), live_rows(spans, rows, PAGE)[1])
+    )
+    inputs = q, cache._k, cache._v, spans.page_table, jnp.stack(tiles, axis=1), live_rows(spans, rows, PAGE)[1], masks
+    if out is None:
+        return run(*inputs)
+    out_ref = jax.new_ref(out)
+    run(*inputs, out_ref)
+    return jax.freeze(out_ref)

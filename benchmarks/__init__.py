@@ -1,0 +1,1 @@
+"""Speed measurements. They need a GPU."""
