@@ -17,7 +17,7 @@ from msa_jax.engine.request import Request, SamplingParams, checked_int
 from msa_jax.engine.runner import Runner, use_compile_cache
 from msa_jax.model import Transformer
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
-from msa_jax.speculative.drafts import Draft
+from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.text import Codec, Prompt, TextStream, as_prompts, cut_at_stop
 from msa_jax.weights import load_config, load_model, load_tokenizer
 from msa_jax.weights.drafts import check_draft, load_drafter
@@ -90,7 +90,7 @@ class LLM:
             num_pages = checked_int("num_pages", num_pages, 1)
         if kv_dtype is not None:
             kv_dtype = parse_dtype("kv_dtype", kv_dtype, CACHE_DTYPES)
-        check_draft(draft, config)
+        check_draft(draft, source, config)
 
         use_compile_cache()
         if isinstance(source, Transformer):
@@ -99,8 +99,11 @@ class LLM:
                 raise ValueError(f"dtype is {dtype!r}, but the model was loaded in {source.dtype}")
         else:
             tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
-            self.model = load_model(source, dtype or "bfloat16", index_dtype or "float8_e4m3fn")
-        if (drafter := load_drafter(draft, self.model)) is not None:
+            self.model = load_model(
+                source, dtype or "bfloat16", index_dtype or "float8_e4m3fn", mtp=isinstance(draft, MTPDraft)
+            )
+        drafter = None if draft is None else load_drafter(draft, self.model)
+        if drafter is not None:
             sizes = dataclasses.replace(sizes, draft_len=drafter.num_tokens, lookahead=drafter.lookahead)
         runner = Runner(
             self.model, drafter, sizes, num_pages=num_pages, kv_dtype=kv_dtype, index_dtype=index_dtype, backend=backend

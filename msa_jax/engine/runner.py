@@ -20,8 +20,9 @@ from msa_jax.model import Transformer
 from msa_jax.sampling import Mode
 from msa_jax.speculative.drafter import Drafter
 
-# A step is hundreds of short launches. These put the Mosaic kernels into its CUDA graph with the rest.
-GPU_COMPILER_OPTIONS = {"xla_gpu_enable_command_buffer": "+CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+# A step is hundreds of short launches. This puts even the shortest runs of them into CUDA graphs. Custom calls, and so
+# the Mosaic kernels, are among the kinds that XLA captures by default.
+GPU_COMPILER_OPTIONS = {"xla_gpu_graph_min_graph_size": 1}
 
 
 class Outputs(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from msa_jax.engine.request import Request, SamplingParams
 from msa_jax.jobs import inputs
 from msa_jax.jobs.results import Results, Stamp
 from msa_jax.llm import LLM, Completion
+from msa_jax.weights.parameters import parameters
 
 _BYTES_PER_TOKEN = 256
 """More than any token takes in JSON. It bounds the memory that one line can claim."""
@@ -69,7 +69,7 @@ def as_record(samples: list[Completion]) -> dict[str, Any]:
 
 def _model_digest(llm: LLM) -> str:
     """Follows the weights, not their path, so a job may resume on another machine. A draft changes no result."""
-    weights = [int(_checksum(array)) for array in jax.tree.leaves(nnx.state(llm.model))]
+    weights = [int(_checksum(array)) for name, array in parameters(llm.model).items() if not name.startswith("mtp.")]
     caches = [(str(cache.kv_dtype), str(cache.index_dtype)) for cache in llm._engine.runner.caches]
     return _digest([sorted(weights), caches, _changed_fields(llm.model.config)])
 

@@ -74,15 +74,44 @@ class DecoderLayer(nnx.Module):
         return x + update, cache, Choices(blocks, experts)
 
 
+class MTPModule(nnx.Module):
+    """Multi-token prediction: one more layer, which looks one token further ahead than the hidden state it is given.
+
+    It uses the model's embedding and head. `norm` comes before the head, and the next module reads the output as it is.
+    """
+
+    def __init__(self, config: ModelConfig, *, dtype: DTypeLike, index_dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
+        self.embed_norm = RMSNorm(config.hidden_size, config)
+        self.hidden_norm = RMSNorm(config.hidden_size, config)
+        self.merge = Linear(2 * config.hidden_size, config.hidden_size, dtype=dtype, rngs=rngs)
+        self.layer = DecoderLayer(config, sparse=True, moe=True, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
+        self.norm = RMSNorm(config.hidden_size, config)
+
+    def __call__(
+        self, embedding: jax.Array, hidden: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, pk.Cache]:
+        """`embedding` is that of the token that `hidden` predicts."""
+        x = self.merge(jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(hidden)], axis=-1))
+        x, cache, _ = self.layer(x, cache, rows, backend=backend)
+        return x, cache
+
+
 class Transformer(nnx.Module):
     """MiniMax-M3's text model. With no sparse layers and no experts, it is also Llama.
 
     Weights and activations are in `dtype`, except that norms and routers stay in float32. Index queries and keys are
-    rounded to `index_dtype`, which follows `dtype` unless given.
+    rounded to `index_dtype`, which follows `dtype` unless given. `mtp_modules` is how many MTP modules to build, since
+    a config may declare some that its checkpoint does not hold. Only `MTPDraft` runs them.
     """
 
     def __init__(
-        self, config: ModelConfig, *, dtype: DTypeLike = "float32", index_dtype: DTypeLike | None = None, rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        *,
+        dtype: DTypeLike = "float32",
+        index_dtype: DTypeLike | None = None,
+        mtp_modules: int = 0,
+        rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         self.dtype = dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
@@ -95,6 +124,9 @@ class Transformer(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, config)
         self.head = (
             None if config.tie_embeddings else Linear(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+        )
+        self.mtp = nnx.List(
+            MTPModule(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs) for _ in range(mtp_modules)
         )
 
     def __call__(self, tokens: ArrayLike, lengths: ArrayLike, *, backend: pk.Backend = "reference") -> jax.Array:

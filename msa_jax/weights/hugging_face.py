@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,15 @@ from rich.progress import track
 from safetensors import SafetensorError, safe_open
 
 from msa_jax.config import ModelConfig
-from msa_jax.weights.names import Pieces, canonical, is_skipped, spellings
+from msa_jax.weights.names import Pieces, Shape, canonical, count_mtp, is_skipped, spellings
 from msa_jax.weights.sources import Source, read_json, resolve, unreadable
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _FLOATS = ("BF16", "F16", "F32")
+
+type Spell = Callable[[str, Shape, ModelConfig], list[Pieces]]
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -32,16 +34,24 @@ def read_config(folder: Path) -> ModelConfig:
         raise ValueError(f"{config}: {error}") from error
 
 
+def stored_mtp_modules(source: Source) -> int:
+    """How many MTP modules have weights. Of a sharded checkpoint, it reads only the index."""
+    folder = resolve(source, [_INDEX, _SINGLE])
+    if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
+        return count_mtp(read_json(folder / _INDEX).get("weight_map", {}))
+    return count_mtp(Shards(source, mtp=True).places)
+
+
 class Shards:
     """The text model's tensors, by canonical name. With `kept_layers`, later layers' shards need not exist."""
 
-    def __init__(self, source: Source, kept_layers: int | None = None) -> None:
+    def __init__(self, source: Source, kept_layers: int | None = None, mtp: bool = False) -> None:
         self.folder = resolve(source, [_INDEX, _SINGLE])
         if (self.folder / _SINGLE).exists():
             files = [_SINGLE]
         elif (self.folder / _INDEX).exists():
             placed = read_json(self.folder / _INDEX).get("weight_map", {})
-            files = sorted({file for name, file in placed.items() if not is_skipped(canonical(name), kept_layers)})
+            files = sorted({file for name, file in placed.items() if not is_skipped(canonical(name), kept_layers, mtp)})
             self.folder = resolve(source, files)
         else:
             raise ValueError(f"{self.folder} holds no weights: it has neither {_SINGLE} nor {_INDEX}")
@@ -53,7 +63,7 @@ class Shards:
             with _open(path) as shard:
                 for stored in shard.keys():  # noqa: SIM118 (a shard is not iterable)
                     name = canonical(stored)
-                    if is_skipped(name, kept_layers):
+                    if is_skipped(name, kept_layers, mtp):
                         continue
                     if name in self.places:
                         raise ValueError(f"{stored} is in both {self.places[name][0]} and {path}")
@@ -61,9 +71,11 @@ class Shards:
                     self.places[name] = path, stored
                     self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
 
-    def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig) -> dict[str, jax.Array]:
+    def read(
+        self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell = spellings
+    ) -> dict[str, jax.Array]:
         """Builds each wanted parameter on the device. The host holds one matrix at a time."""
-        plan = self._plan(wanted, config)
+        plan = self._plan(wanted, config, spell)
         arrays = {}
         for name in track(
             plan, "Loading", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
@@ -72,10 +84,10 @@ class Shards:
             arrays[name] = _join(matrices, wanted[name].shape, wanted[name].dtype).block_until_ready()
         return arrays
 
-    def _plan(self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig) -> dict[str, Pieces]:
+    def _plan(self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell) -> dict[str, Pieces]:
         """Picks each parameter's tensors from the headers, so that every mismatch is reported before any is read."""
         plan = {
-            name: max(spellings(name, like.shape, config), key=lambda pieces: len(pieces.keys() & self.shapes.keys()))
+            name: max(spell(name, like.shape, config), key=lambda pieces: len(pieces.keys() & self.shapes.keys()))
             for name, like in wanted.items()
         }
         expected = {name: shape for pieces in plan.values() for name, shape in pieces.items()}

@@ -5,6 +5,7 @@ Two layouts exist: the released one, and the one that Transformers' text model s
 """
 
 import re
+from collections.abc import Iterable
 
 from msa_jax.config import ModelConfig
 
@@ -33,6 +34,12 @@ _IN_A_LAYER = {
     "mlp.router_bias": "mlp.e_score_correction_bias",
     "mlp.shared.down.weight": "mlp.shared_experts.down_proj.weight",
 }
+_IN_AN_MTP_MODULE = {
+    "embed_norm.weight": "enorm.weight",
+    "hidden_norm.weight": "hnorm.weight",
+    "merge.weight": "eh_proj.weight",
+    "norm.weight": "final_layernorm.weight",
+}
 
 
 def canonical(name: str) -> str:
@@ -42,8 +49,18 @@ def canonical(name: str) -> str:
     return name
 
 
-def is_skipped(name: str, kept_layers: int | None) -> bool:
-    """Whether a canonical name is outside the text model, or beyond the first `kept_layers` layers."""
+def count_mtp(names: Iterable[str]) -> int:
+    """How many MTP modules these tensors belong to."""
+    return len({module[1] for name in names if (module := re.match(r"mtp\.layers\.(\d+)\.", canonical(name)))})
+
+
+def is_skipped(name: str, kept_layers: int | None, mtp: bool = False) -> bool:
+    """Whether a canonical name is outside the text model, or beyond the first `kept_layers` layers.
+
+    MTP modules count as outside unless `mtp`.
+    """
+    if mtp and name.startswith("mtp.layers."):
+        return False
     layer = re.match(r"layers\.(\d+)\.", name)
     return bool(_NOT_TEXT_MODEL.match(name) or (layer and kept_layers is not None and int(layer[1]) >= kept_layers))
 
@@ -55,14 +72,17 @@ def spellings(parameter: str, shape: Shape, config: ModelConfig) -> list[Pieces]
     """
     if parameter in _OUTSIDE_LAYERS:
         return [{_OUTSIDE_LAYERS[parameter]: shape}]
-    _, layer, local = parameter.split(".", 2)
-    return [
-        {f"layers.{layer}.{name}": size for name, size in pieces.items()} for pieces in _in_layer(local, shape, config)
-    ]
+    group, index, local = parameter.split(".", 2)
+    prefix = f"layers.{index}"
+    if group == "mtp":
+        if local in _IN_AN_MTP_MODULE:
+            return [{f"mtp.{prefix}.{_IN_AN_MTP_MODULE[local]}": shape}]
+        prefix, local = f"mtp.{prefix}.transformer_layer", local.removeprefix("layer.")
+    return [{f"{prefix}.{name}": size for name, size in pieces.items()} for pieces in _in_layer(local, shape, config)]
 
 
 def _in_layer(parameter: str, shape: Shape, config: ModelConfig) -> list[Pieces]:
-    hidden, experts = config.hidden_size, range(config.num_experts)
+    hidden, experts = shape[-1], range(config.num_experts)
     match parameter:
         case "attention.qkv.weight":
             heads = {"q": config.num_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}

@@ -11,9 +11,13 @@ from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
 
 
-def abstract_model(config: ModelConfig, dtype: DTypeLike, index_dtype: DTypeLike | None = None) -> Transformer:
+def abstract_model(
+    config: ModelConfig, dtype: DTypeLike, index_dtype: DTypeLike | None = None, mtp_modules: int = 0
+) -> Transformer:
     """A model whose parameters are only shapes and dtypes. It takes no memory."""
-    return nnx.eval_shape(lambda: Transformer(config, dtype=dtype, index_dtype=index_dtype, rngs=nnx.Rngs(0)))
+    return nnx.eval_shape(
+        lambda: Transformer(config, dtype=dtype, index_dtype=index_dtype, mtp_modules=mtp_modules, rngs=nnx.Rngs(0))
+    )
 
 
 def parameters(model: nnx.Module) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Manifest:
     config: ModelConfig
     dtype: str
     weights: str
+    mtp_modules: int
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -41,7 +42,9 @@ class Manifest:
         if (version := content.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"{path} has format_version={version!r}; this release of msa-jax reads {FORMAT_VERSION}")
         try:
-            return cls(ModelConfig(**content["config"]), content["dtype"], content["weights"])
+            return cls(
+                ModelConfig(**content["config"]), content["dtype"], content["weights"], content.get("mtp_modules", 0)
+            )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
 
@@ -54,7 +57,7 @@ def save_model(model: Transformer, folder: Source) -> None:
         raise ValueError(f"model is a {type(model).__name__}; it must be a Transformer, as load_model returns")
     folder = check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    manifest = Manifest(model.config, model.dtype.name, f"weights-{uuid.uuid4().hex}")
+    manifest = Manifest(model.config, model.dtype.name, f"weights-{uuid.uuid4().hex}", len(model.mtp))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / manifest.weights, parameters(model))
         checkpointer.wait_until_finished()

@@ -12,6 +12,7 @@ from msa_jax import ModelConfig, NGramDraft, SamplingParams
 from msa_jax.engine import memory, step
 from msa_jax.engine.batch import pack
 from msa_jax.engine.buckets import Sizes
+from msa_jax.engine.runner import GPU_COMPILER_OPTIONS
 from msa_jax.engine.scheduler import Plan
 from msa_jax.weights.parameters import abstract_model
 from tests.engines import assert_all_returned, assert_greedy, prompt, small_llm
@@ -57,6 +58,10 @@ def test_a_step_does_not_copy_the_pool():
         used = forward.lower(runner.program, bucket, runner.weights, caches, runner.seats, packed).compile()
         assert used.memory_analysis().alias_size_in_bytes == sum(pools)
         assert used.memory_analysis().temp_size_in_bytes < min(pools) / 10
+
+
+def test_xla_knows_the_gpu_options():
+    assert jax.jit(lambda x: x + 1, compiler_options=GPU_COMPILER_OPTIONS)(1) == 2
 
 
 def test_the_cache_is_donated():
