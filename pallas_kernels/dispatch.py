@@ -2,12 +2,15 @@
 
 import contextlib
 import contextvars
+import importlib.util
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
 import jax
 
 Backend = Literal["auto", "reference", "mosaic", "triton", "interpret"]
+NO_TRITON_KERNEL = "this operation has no Triton kernel"
+_MOSAIC = ("mosaic", "interpret")
 
 
 class Choice(NamedTuple):
@@ -49,19 +52,41 @@ def needs(**pairs: tuple[object, tuple[object, ...]]) -> str | None:
     return None
 
 
-def choose(op: str, backend: Backend, objection: str | None, plan: str = "") -> Backend:
-    """Resolve "auto", or check that the back end named can run. `objection` says why the kernels cannot."""
+def triton_objection() -> str | None:
+    """Why no Triton kernel can run here."""
+    if (compute_capability() or (0,)) < (8, 0):
+        return "no NVIDIA GPU of sm_80 or later"
+    return None if importlib.util.find_spec("jax_triton") else "jax-triton is not installed"
+
+
+def choose(
+    op: str, backend: Backend, objection: str | None, plan: str = "", *, triton: str | None = NO_TRITON_KERNEL
+) -> Backend:
+    """Resolve "auto", or check that the back end named can run.
+
+    `objection` says why the Mosaic kernels cannot, and `triton` why the Triton kernels cannot. A model names one back
+    end for all of its operations, so for an operation with no Triton kernel "triton" means the reference.
+    """
     if backend not in get_args(Backend):
         raise ValueError(f"{op}: backend is {backend!r}; it must be one of {', '.join(get_args(Backend))}")
-    hopper = (compute_capability() or (0,))[0] == 9
     reason = "asked for by name"
     if backend == "auto":
-        backend = "mosaic" if hopper and not objection else "reference"
-        reason = (objection or "Hopper GPU") if hopper else "no Hopper GPU"
-    elif backend == "triton":
-        raise ValueError(f"{op}: backend 'triton' has no kernel for this operation")
-    elif backend != "reference" and objection:
-        raise ValueError(f"{op}: backend {backend!r} cannot run this: {objection}")
+        backend, reason = _best(objection, triton)
+    elif backend == "triton" and triton == NO_TRITON_KERNEL:
+        backend, reason = "reference", NO_TRITON_KERNEL
+    elif backend != "reference" and (why := (triton or triton_objection()) if backend == "triton" else objection):
+        raise ValueError(f"{op}: backend {backend!r} cannot run this: {why}")
     if (choices := _choices.get()) is not None:
-        choices.append(Choice(op, backend, f"{reason}; {plan}" if plan and backend != "reference" else reason))
+        choices.append(Choice(op, backend, f"{reason}; {plan}" if plan and backend in _MOSAIC else reason))
     return backend
+
+
+def _best(mosaic: str | None, triton: str | None) -> tuple[Backend, str]:
+    """The first of Mosaic, Triton and the reference that nothing objects to, and why not those before it."""
+    if (compute_capability() or (0,))[0] != 9:
+        mosaic = "no Hopper GPU"
+    if not mosaic:
+        return "mosaic", "Hopper GPU"
+    if triton != NO_TRITON_KERNEL:
+        triton = triton_objection() or triton
+    return ("reference", f"Mosaic: {mosaic}; Triton: {triton}") if triton else ("triton", f"Mosaic: {mosaic}")

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
 from pallas_kernels.cache import Cache
 from pallas_kernels.checks import check_array
@@ -52,8 +52,13 @@ def _attention(
     if not 0 < scale < math.inf:
         raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
     plan = policy.plan(len(q), cache.num_kv_heads, spans.max_q_len, None if blocks is None else blocks.shape[2])
-    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason)
+    triton = triton_launch.attention_objection(q, cache, blocks)
+    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason, triton=triton)
     if backend == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
     blocks = None if blocks is None else blocks.astype(jnp.int32)
+    if backend == "triton":
+        from pallas_kernels.attention import sparse_triton
+
+        return sparse_triton.attention(q, cache, blocks, spans, scale=scale)
     return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=backend == "interpret")

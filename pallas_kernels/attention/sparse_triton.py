@@ -1,0 +1,199 @@
+"""Sparse attention in Triton, for decode and prefill alike."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from pallas_kernels import triton_launch
+from pallas_kernels.cache import FP8, Cache
+from pallas_kernels.mosaic import LOG2_E, multiprocessors
+from pallas_kernels.spans import Spans
+from pallas_kernels.triton_device import load_spans, locate, pick, widen
+
+LOWEST = tl.constexpr(-1e30)
+"""The largest logit of an empty softmax. Being finite, it keeps differences free of NaN."""
+
+
+class Schedule(NamedTuple):
+    splits: int
+    keys: int
+    """In one step of a program."""
+    warps: int
+    stages: int
+    mode: int = 0
+
+
+def schedule(pairs: int, top_k: int, fp8: bool) -> Schedule:
+    splits = 1
+    while splits < top_k and 2 * splits * pairs <= 2 * multiprocessors():
+        splits *= 2
+    return Schedule(splits, 128 if fp8 else 64, 4, 3, 4 if fp8 else 0)
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float) -> jax.Array:
+    """`[T, H, D]` over int32 `blocks` `[T, G, k]` -> `[T, H, D]`. `triton_launch.attention_objection` has the limits.
+
+    The grid is `(T, G, splits)`. A program takes one row's heads of one group past its share of the chosen pages, with
+    an online softmax. Rows vary fastest, so the programs that run together read one group's pages, and in prefill
+    often find them in L2. Rows are split only when too few to fill the GPU, and a second launch then merges the parts.
+    """
+    (rows, groups, top_k), (requests, width) = blocks.shape, spans.page_table.shape
+    heads, dim = q.shape[1] // groups, q.shape[2]
+    plan = schedule(rows * groups, top_k, cache.kv_dtype == FP8)
+    parts = (rows * groups * heads, plan.splits)
+    out, log_totals = triton_launch.launch(
+        msa_sparse_attention,
+        *(q, triton_launch.operand(cache._k), triton_launch.operand(cache._v), blocks),
+        *(spans.page_table, spans.q_lens, spans.kv_lens),
+        *(requests, rows, spans.max_q_len, width, cache.num_pages),
+        grid=(rows, groups, plan.splits),
+        out=(
+            jax.ShapeDtypeStruct((*parts, dim), q.dtype if plan.splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct(parts, jnp.float32),
+        ),
+        REQUESTS=max(triton.next_power_of_2(requests), 32),
+        GROUPS=groups,
+        HEADS=heads,
+        PADDED_HEADS=max(triton.next_power_of_2(heads), 16),
+        DIM=dim,
+        PAGE=cache.page_size,
+        TOP_K=top_k,
+        SLOTS=max(triton.next_power_of_2(top_k), 32),
+        SPLITS=plan.splits,
+        KEYS=min(plan.keys, cache.page_size),
+        LOGIT_SCALE=scale * cache.k_scale * LOG2_E,
+        V_SCALE=cache.v_scale,
+        MODE=plan.mode,
+        num_warps=plan.warps,
+        num_stages=plan.stages,
+    )
+    if plan.splits > 1:
+        merged = jax.ShapeDtypeStruct(q.shape, q.dtype)
+        sizes = {"SPLITS": plan.splits, "DIM": dim, "num_warps": 1, "num_stages": 1}
+        out = triton_launch.launch(msa_merge, out, log_totals, grid=parts[:1], out=merged, **sizes)
+    return out.reshape(q.shape)
+
+
+@triton.jit
+def msa_sparse_attention(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, blocks_ptr: tl.tensor,
+    table_ptr: tl.tensor, q_lens_ptr: tl.tensor, kv_lens_ptr: tl.tensor,
+    requests: int, rows: int, max_q_len: int, width: int, num_pages: int, out_ptr: tl.tensor, log_totals_ptr: tl.tensor,
+    REQUESTS: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PAGE: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
+    LOGIT_SCALE: tl.constexpr, V_SCALE: tl.constexpr, MODE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, group, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    pair = row.to(tl.int64) * GROUPS + group
+    slot, head, key, channel = tl.arange(0, SLOTS), tl.arange(0, PADDED_HEADS), tl.arange(0, KEYS), tl.arange(0, DIM)
+    blocks = tl.load(blocks_ptr + pair * TOP_K + slot, slot < TOP_K, -1)
+    q = tl.load(q_ptr + (pair * HEADS + head[:, None]) * DIM + channel, head[:, None] < HEADS, 0.0)
+    starts, q_lens, kv_lens = load_spans(q_lens_ptr, kv_lens_ptr, requests, rows, max_q_len, width * PAGE, REQUESTS)
+    request, seen = locate(row, starts, q_lens, kv_lens)
+
+    # All pages are looked up at once, so that no load in the loop waits for another. `turn` numbers the usable ones.
+    pages = tl.load(table_ptr + request.to(tl.int64) * width + blocks, (blocks >= 0) & (blocks < tl.cdiv(seen, PAGE)), -1)
+    usable = ((pages >= 0) & (pages < num_pages)).to(tl.int32)
+    turn = tl.cumsum(usable, 0) * usable - 1
+    STEPS: tl.constexpr = PAGE // KEYS
+    count = tl.sum(usable, 0)
+    share = tl.cdiv(count, SPLITS)
+
+    scale = tl.full((PADDED_HEADS,), LOGIT_SCALE, tl.float32)
+    if k_ptr.dtype.element_ty != tl.bfloat16:
+        q, scale = _to_float16(q, scale)
+    top = tl.full((PADDED_HEADS,), LOWEST, tl.float32)
+    if MODE % 2 == 0:
+        totals = tl.zeros((PADDED_HEADS, KEYS), tl.float32)
+    else:
+        totals = tl.zeros((KEYS, PADDED_HEADS), tl.float32)
+    if MODE == 0:
+        values = tl.zeros((PADDED_HEADS, DIM), tl.float32)
+    elif MODE == 1:
+        values = tl.zeros((DIM, PADDED_HEADS), tl.float32)
+    elif MODE % 2 == 0:
+        even = tl.zeros((PADDED_HEADS, DIM // 2), tl.float32)
+        odd = tl.zeros((PADDED_HEADS, DIM // 2), tl.float32)
+    else:
+        even = tl.zeros((DIM // 2, PADDED_HEADS), tl.float32)
+        odd = tl.zeros((DIM // 2, PADDED_HEADS), tl.float32)
+    for step in range(split * share * STEPS, tl.minimum((split + 1) * share, count) * STEPS):
+        now, first = turn == step // STEPS, step % STEPS * KEYS
+        visible = key < seen - pick(now, blocks) * PAGE - first
+        start = ((pick(now, pages).to(tl.int64) * GROUPS + group) * PAGE + first) * DIM
+        k = widen(tl.load(k_ptr + start + (key[:, None] * DIM + channel), visible[:, None], 0.0))
+        if MODE < 2:
+            v = widen(tl.load(v_ptr + start + (key[:, None] * DIM + channel), visible[:, None], 0.0))
+        else:
+            two = tl.load((v_ptr + start).to(tl.pointer_type(tl.uint16)) + (key[:, None] * (DIM // 2) + tl.arange(0, DIM // 2)), visible[:, None], 0)
+            if MODE == 2:
+                v0 = _half(two, 0, v_ptr.dtype.element_ty)
+                v1 = _half(two, 1, v_ptr.dtype.element_ty)
+            else:
+                v0 = widen(two.to(tl.uint8).to(v_ptr.dtype.element_ty, bitcast=True))
+                v1 = widen((two >> 8).to(tl.uint8).to(v_ptr.dtype.element_ty, bitcast=True))
+        if MODE % 2 == 0:
+            logits = tl.where(visible, tl.dot(q, k.T) * scale[:, None], -float("inf"))
+            new_top = tl.maximum(top, tl.max(logits, 1))
+            weights, decay = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+        else:
+            logits = tl.where(visible[:, None], tl.dot(k, q.T) * scale, -float("inf"))
+            new_top = tl.maximum(top, tl.max(logits, 0))
+            weights, decay = tl.exp2(logits - new_top), tl.exp2(top - new_top)[None, :]
+        top, totals = new_top, totals * decay + weights
+        weights = weights.to(q.dtype)
+        if MODE == 0:
+            values = tl.dot(weights, v, values * decay)
+        elif MODE == 1:
+            values = tl.dot(v.T, weights, values * decay)
+        elif MODE % 2 == 0:
+            even, odd = tl.dot(weights, v0, even * decay), tl.dot(weights, v1, odd * decay)
+        else:
+            even, odd = tl.dot(v0.T, weights, even * decay), tl.dot(v1.T, weights, odd * decay)
+
+    total = tl.sum(totals, 1 - MODE % 2)
+    if MODE == 1:
+        values = values.T
+    elif MODE > 1:
+        values = tl.interleave(even, odd)
+    elif MODE == 3:
+        values = tl.interleave(even.T, odd.T)
+    total = tl.where(total == 0, 1.0, total)
+    part = (pair * HEADS + head) * SPLITS + split
+    tl.store(out_ptr + part[:, None] * DIM + channel, values * (V_SCALE / total)[:, None], head[:, None] < HEADS)
+    if SPLITS > 1:
+        tl.store(log_totals_ptr + part, top + tl.log2(total), head < HEADS)
+
+
+@triton.jit
+def _half(two, WHICH: tl.constexpr, TYPE: tl.constexpr):
+    if WHICH == 0:
+        return tl.inline_asm_elementwise("{.reg .b16 a,b; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a,b}, t; cvt.rn.f16x2.e4m3x2 $0, a;}", "=r,r", [two], tl.float16, True, 2)
+    else:
+        return tl.inline_asm_elementwise("{.reg .b16 a,b; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a,b}, t; cvt.rn.f16x2.e4m3x2 $0, b;}", "=r,r", [two], tl.float16, True, 2)
+
+
+@triton.jit
+def _to_float16(q: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """E4M3 widens cheaply only to float16. A power of two fits each head into that range, and `scale` undoes it."""
+    q = q.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(q), 1), 2.0**-64)
+    unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+    return (q * (1 / unit)[:, None]).to(tl.float16), scale * unit
+
+
+@triton.jit
+def msa_merge(
+    parts_ptr: tl.tensor, log_totals_ptr: tl.tensor, out_ptr: tl.tensor, SPLITS: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """A program averages one head's parts, each weighted by its softmax's total. An empty part is zeros."""
+    head, channel = tl.program_id(0), tl.arange(0, DIM)
+    part = head * SPLITS + tl.arange(0, SPLITS)
+    log_totals, parts = tl.load(log_totals_ptr + part), tl.load(parts_ptr + part[:, None] * DIM + channel)
+    weights = tl.exp2(log_totals - tl.max(log_totals, 0))
+    tl.store(out_ptr + head * DIM + channel, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0))

@@ -1,0 +1,63 @@
+"""The host's side of the Triton kernels: what they accept, and their launch. Importing it needs no Triton."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import partial_eval
+
+from pallas_kernels import dispatch
+from pallas_kernels.cache import BF16, FP8, Cache
+
+PAGE_SIZES = (16, 32, 64, 128)
+DIMS = (32, 64, 128)
+MOST_GROUPS = 64
+MOST_HEADS = 64
+MOST_BLOCKS = 128
+
+
+def select_objection(cache: Cache, top_k: int) -> str | None:
+    return _at_most(groups=(cache.num_kv_heads, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or dispatch.needs(
+        page_size=(cache.page_size, PAGE_SIZES),
+        index_dim=(cache.index_dim, DIMS),
+        index_dtype=(cache.index_dtype, (FP8, BF16)),
+    )
+
+
+def attention_objection(q: jax.Array, cache: Cache, blocks: jax.Array | None) -> str | None:
+    if blocks is None:
+        return dispatch.NO_TRITON_KERNEL
+    heads, top_k = q.shape[1] // cache.num_kv_heads, blocks.shape[2]
+    return _at_most(heads_per_group=(heads, MOST_HEADS), top_k=(top_k, MOST_BLOCKS)) or dispatch.needs(
+        page_size=(cache.page_size, PAGE_SIZES),
+        head_dim=(cache.head_dim, DIMS),
+        kv_dtype=(cache.kv_dtype, (BF16, FP8)),
+        q_dtype=(q.dtype, (BF16,)),
+    )
+
+
+def _at_most(**pairs: tuple[int, int]) -> str | None:
+    for name, (value, most) in pairs.items():
+        if value > most:
+            return f"{name} is {value}, and the kernel takes up to {most}"
+    return None
+
+
+def has_e4m3() -> bool:
+    """Before sm_89 Triton refuses the type, even behind a pointer."""
+    return (dispatch.compute_capability() or (0,)) >= (8, 9)
+
+
+def operand(x: jax.Array) -> jax.Array:
+    """`x` as a kernel can take it: E4M3 becomes bytes where the GPU lacks the type. XLA makes no copy."""
+    return lax.bitcast_convert_type(x, jnp.uint8) if x.dtype == FP8 and not has_e4m3() else x
+
+
+def launch(kernel: Any, *inputs: jax.Array | int, grid: tuple[int, ...], out: Any, **options: Any) -> Any:
+    """Run `kernel(*inputs, *outputs)`. `options` are its constants, `num_warps` and `num_stages`."""
+    import jax_triton
+
+    # jax-triton 0.4 registers a rule for dead code that JAX 0.12 cannot call. JAX's default rule is right for it.
+    partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
+    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, out_shape=out, name=kernel.__name__, **options)
