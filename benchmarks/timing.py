@@ -32,11 +32,12 @@ def microseconds(run: Callable[[], Any]) -> float:
     """
 
     def one_round(runs: int) -> float:
-        results = [run() for _ in range(2)]
-        jax.block_until_ready(results[0])
+        before, last = run(), run()
+        jax.block_until_ready(before)
         start = time.perf_counter()
-        results += [run() for _ in range(runs - 1)]
-        jax.block_until_ready(results[-1])
+        for _ in range(runs - 1):
+            last = run()
+        jax.block_until_ready(last)
         return (time.perf_counter() - start) / runs
 
     one_round(1)

@@ -35,6 +35,7 @@ def launch(
     interpret: bool,
     scratch: dict[str, Any] | None = None,
     warpgroups: int = 1,
+    reduces_across_warps: bool = False,
 ) -> Callable[..., Any]:
     """A kernel whose `body` takes the inputs' refs, the outputs' refs, and `scratch` by name.
 
@@ -51,6 +52,7 @@ def launch(
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
+            reduction_scratch_bytes=2048 if reduces_across_warps else 0,
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

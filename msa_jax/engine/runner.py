@@ -22,7 +22,8 @@ from msa_jax.speculative.drafter import Drafter
 
 # A step is hundreds of short launches. This puts even the shortest runs of them into CUDA graphs. Custom calls, and so
 # the Mosaic kernels, are among the kinds that XLA captures by default.
-GPU_COMPILER_OPTIONS = {"xla_gpu_graph_min_graph_size": 1}
+# Products go to cuBLAS: searching Triton tilings for each would take most of a bucket's compilation.
+GPU_COMPILER_OPTIONS = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_triton_gemm": False}
 
 
 class Outputs(NamedTuple):

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.merge_mgpu import merge, partial_types
+from pallas_kernels.attention.merge_mgpu import merge
 from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
@@ -98,8 +98,7 @@ def _attend(
     being the left operand, is widened in registers on its way in.
     """
     (num_tiles, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
-    v_via = fp8 and TUNE.get("vvia", 0)
-    stages = TUNE.get("decode_stages", 2 if fp8 else 1)
+    stages = TUNE.get("decode_stages", 1)
     shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
     p_dtype = steps.value_dtype(cache.kv_dtype)
 
@@ -129,6 +128,9 @@ def _attend(
             def refill_keys() -> None:
                 fetch(k_ref, upcoming[1], keys, k_ready.at[slot])
 
+            def refill_values() -> None:
+                fetch(v_ref, upcoming[1], values, v_ready.at[slot])
+
             def attend(top: jax.Array, totals: jax.Array, out: jax.Array) -> tuple:
                 plgpu.barrier_wait(k_ready.at[slot])
                 a = mosaic.load(keys, WGMMA).astype(jnp.float16) if fp8 else keys
@@ -145,27 +147,29 @@ def _attend(
                 plgpu.commit_smem()
                 refill_keys()
                 plgpu.barrier_wait(v_ready.at[slot])
+                if fp8:
+                    wide_smem[...] = steps.read_page(values).astype(p_dtype)
+                    plgpu.commit_smem()
+                    refill_values()
+                wide = wide_smem if fp8 else values
 
                 @pl.when(last - block * PAGE < PAGE - 1)
                 def _() -> None:
-                    steps.clear_stale_rows(values, last - block * PAGE + 1)
+                    steps.clear_stale_rows(wide, last - block * PAGE + 1)
                     plgpu.commit_smem()
 
-                if v_via:
-                    wide_smem[...] = steps.read_page(values).astype(jnp.float16)
-                    plgpu.commit_smem()
-                transposed = wide_smem.transpose((1, 0)) if v_via else _widened_values(values) if fp8 else values.transpose((1, 0))
-                out = steps.accumulate(out * mosaic.spread(decay, shape, 1), transposed, p_smem.transpose((1, 0)))
-                # Every warp must be done with the values and the weights before they are overwritten.
-                plgpu.commit_smem() if fp8 and not v_via else mosaic.sync_warps()
+                out = steps.accumulate(out * mosaic.spread(decay, shape, 1), wide.transpose((1, 0)), p_smem.transpose((1, 0)))
+                mosaic.sync_warps()  # all are done with the values and the weights
+                if not fp8:
+                    refill_values()
                 return new_top, totals, out
 
             def skip(*state: jax.Array) -> tuple:
                 refill_keys()
+                refill_values()
                 return state
 
             state = lax.cond(page >= 0, attend, skip, *state)
-            fetch(v_ref, upcoming[1], values, v_ready.at[slot])
             return state, (*ahead, upcoming)
 
         @pl.when(work.tokens > 0)
@@ -197,16 +201,20 @@ def _attend(
         kernel,
         name="msa_decode",
         grid={"split": splits, "tile": num_tiles, "group": groups},
-        out_type=partial_types(len(q), splits),
+        out_type=[
+            jax.ShapeDtypeStruct((len(q) * splits, HEADS, DIM), q.dtype),
+            jax.ShapeDtypeStruct((len(q) * splits, HEADS), jnp.float32),
+        ],
         scratch={
             "q_smem": mosaic.operand((size * HEADS, DIM), p_dtype),
             "p_smem": mosaic.operand((size * HEADS, PAGE), p_dtype),
             "k_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
             "v_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
-            **({"wide_smem": mosaic.operand((PAGE, DIM), jnp.float16)} if v_via else {}),
+            **({"wide_smem": mosaic.operand((PAGE, DIM), jnp.float16)} if fp8 else {}),
             "k_ready": plgpu.Barrier(num_barriers=stages),
             "v_ready": plgpu.Barrier(num_barriers=stages),
         },
+        reduces_across_warps=True,
         interpret=interpret,
     )(plan_inputs, q, cache._k, cache._v, spans.page_table)
 
@@ -217,7 +225,3 @@ def _in_float16(q: jax.Array) -> tuple[jax.Array, jax.Array]:
     exponent = jnp.maximum((lax.bitcast_convert_type(wide, jnp.int32) & 0x7F800000).max(axis=1).max(), 20 << 23)
     unit = lax.bitcast_convert_type(exponent - (14 << 23), jnp.float32)
     return (wide * (1 / unit)).astype(jnp.float16), unit
-
-
-def _widened_values(smem: Ref) -> jax.Array:
-    return plgpu.layout_cast(mosaic.load(smem.transpose((1, 0)), TRANSPOSED).astype(jnp.float16), WGMMA)

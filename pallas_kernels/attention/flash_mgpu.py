@@ -47,7 +47,7 @@ def _attend(
     """
     groups, fp8 = cache.num_kv_heads, cache.kv_dtype == FP8
     consumers = TUNE.get("consumers", 2 if fp8 else 3)
-    registers = {2: (216, 72), 3: (160, 32)}[consumers]
+    registers = {2: (200, 104), 3: (160, 32)}[consumers]
     rows, size = len(q) // groups, consumers * TOKENS
     tiles = live_tiles(spans, rows, PAGE, size)
     if masks is not None:
@@ -68,32 +68,50 @@ def _attend(
         def page_at(block: jax.Array) -> jax.Array:
             return table_ref[request, jnp.clip(block, 0, spans.page_table.shape[1] - 1)]
 
-        def fill(source: Ref, smem: Ref, ready: Ref, stored: jax.Array | None = None) -> None:
-            """Copy a page, or only its first `stored` rows and zeros."""
-            if not fp8 and stored is None:
-                plgpu.copy_gmem_to_smem(source, smem, ready)
-                return
-            at_once = PAGE if stored is None and consumers == 2 else 16
+        def source(pool_ref: Ref, page: jax.Array) -> Ref:
+            return pool_ref.at[jnp.clip(page, 0, cache.num_pages - 1), group]
 
-            @pl.loop(0, PAGE // at_once)
-            def _(i: jax.Array) -> None:
-                part = pl.ds(i * at_once, at_once)
-                values = mosaic.convert(steps.read_page(source, part), smem.dtype)
-                smem[part] = values if stored is None else steps.first_rows(values, stored - i * at_once)
+        def wait_until_free(free: Ref, block: jax.Array) -> None:
+            pl.when(block >= STAGES)(lambda: plgpu.barrier_wait(free.at[mosaic.rem(block, STAGES)]))
 
+        def publish(ready: Ref) -> None:
             plgpu.commit_smem()
             plgpu.barrier_arrive(ready)
 
-        def produce(block: jax.Array, page: jax.Array) -> jax.Array:
-            slot, upcoming = mosaic.rem(block, STAGES), page_at(block + 1)
-            stored = jnp.where(in_pool(page, cache.num_pages), end - block * PAGE, 0)
-            page = jnp.clip(page, 0, cache.num_pages - 1)
-            pl.when(block >= STAGES)(lambda: plgpu.barrier_wait(k_free.at[slot]))
-            fill(k_ref.at[page, group], k_smem.at[slot], k_ready.at[slot])
-            pl.when(block >= STAGES)(lambda: plgpu.barrier_wait(v_free.at[slot]))
-            values = v_ref.at[page, group], v_smem.at[slot], v_ready.at[slot]
-            lax.cond(stored >= PAGE, lambda: fill(*values), lambda: fill(*values, stored))
+        def stored_rows(block: jax.Array, page: jax.Array) -> jax.Array:
+            return jnp.where(in_pool(page, cache.num_pages), jnp.minimum(end - block * PAGE, PAGE), 0)
+
+        def copy_page(block: jax.Array, page: jax.Array) -> jax.Array:
+            slot, upcoming, stored = mosaic.rem(block, STAGES), page_at(block + 1), stored_rows(block, page)
+            wait_until_free(k_free, block)
+            plgpu.copy_gmem_to_smem(source(k_ref, page), k_smem.at[slot], k_ready.at[slot])
+            wait_until_free(v_free, block)
+
+            @pl.when(stored == PAGE)
+            def _() -> None:
+                plgpu.copy_gmem_to_smem(source(v_ref, page), v_smem.at[slot], v_ready.at[slot])
+
+            @pl.when(stored < PAGE)
+            def _() -> None:
+                steps.copy_first_rows(source(v_ref, page), v_smem.at[slot], stored)
+                publish(v_ready.at[slot])
+
             return upcoming
+
+        def widen_page(block: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            """Through registers. V is on its way while K is widened, and the next K while V is."""
+            page, keys = state
+            slot, upcoming, stored = mosaic.rem(block, STAGES), page_at(block + 1), stored_rows(block, page)
+            values = steps.read_page(source(v_ref, page))
+            wait_until_free(k_free, block)
+            k_smem[slot] = mosaic.convert(keys, jnp.bfloat16)
+            publish(k_ready.at[slot])
+            keys = steps.read_page(source(k_ref, jnp.where(block + 1 < blocks, upcoming, page)))
+            wait_until_free(v_free, block)
+            v_smem[slot] = values.astype(v_dtype)
+            steps.clear_stale_rows(v_smem.at[slot], stored)
+            publish(v_ready.at[slot])
+            return upcoming, keys
 
         def attend(admitted: jax.Array | None, block: jax.Array, state: tuple) -> tuple:
             top, total, out, page = state
@@ -124,7 +142,14 @@ def _attend(
         @pl.when(warpgroup == consumers)
         def _() -> None:
             plgpu.set_max_registers(registers[1], action="decrease")
-            lax.fori_loop(0, blocks, produce, page_at(jnp.int32(0)))
+
+            @pl.when(blocks > 0)
+            def _() -> None:
+                page = page_at(jnp.int32(0))
+                if fp8:
+                    lax.fori_loop(0, blocks, widen_page, (page, steps.read_page(source(k_ref, page))))
+                else:
+                    lax.fori_loop(0, blocks, copy_page, page)
 
             @pl.loop(jnp.maximum(blocks - STAGES, 0), blocks)
             def _(block: jax.Array) -> None:

@@ -8,26 +8,22 @@ from jax import lax
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, normalise
-from pallas_kernels.mosaic import DIM, TUNE, Ref
+from pallas_kernels.mosaic import DIM, Ref
 
 
-def partial_types(pairs: int, parts: int) -> list[jax.ShapeDtypeStruct]:
-    """The partial outputs and their base-2 log-sum-exps, for `pairs` of a row and a group."""
-    return [
-        jax.ShapeDtypeStruct((pairs * parts, HEADS, DIM), jnp.bfloat16),
-        jax.ShapeDtypeStruct((pairs * parts, HEADS), jnp.float32),
-    ]
-
-
-def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interpret: bool) -> jax.Array:
+def merge(
+    partials: jax.Array, log_sums: jax.Array, counts: jax.Array, places: jax.Array | None = None, *, interpret: bool
+) -> jax.Array:
     """Weigh the first `counts` parts of each pair by their sums: -> `[pairs, HEADS, DIM]`. No part gives zeros.
+
+    Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
 
     Grid: one block a pair. It asks for up to 16 parts before it uses any, to keep memory busy.
     """
-    parts = len(partials) // len(counts)
+    parts = len(partials if places is None else places) // len(counts)
     batch, shape, layout = min(parts, 16), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
 
-    def kernel(partials_ref: Ref, log_sums_ref: Ref, counts_ref: Ref, out_ref: Ref) -> None:
+    def kernel(partials_ref: Ref, log_sums_ref: Ref, counts_ref: Ref, places_ref: Ref | None, out_ref: Ref) -> None:
         pair = lax.axis_index("pair")
         count = counts_ref[pair]
 
@@ -35,6 +31,7 @@ def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interp
             top, total, out = state
             # A part past the count is stale: read the last live one again, with no weight.
             slots = [pair * parts + jnp.minimum(i * batch + j, count - 1) for j in range(batch)]
+            slots = slots if places_ref is None else [places_ref[slot] for slot in slots]
             logs = [mosaic.load(log_sums_ref.at[slot], layout.reduce(1)) for slot in slots]
             values = [mosaic.load(partials_ref.at[slot], layout) for slot in slots]
             new_top = functools.reduce(jnp.maximum, logs, top)
@@ -56,4 +53,4 @@ def merge(partials: jax.Array, log_sums: jax.Array, counts: jax.Array, *, interp
         grid={"pair": len(counts)},
         out_type=jax.ShapeDtypeStruct((len(counts), *shape), jnp.bfloat16),
         interpret=interpret,
-    )(partials, log_sums, counts)
+    )(partials, log_sums, counts, places)

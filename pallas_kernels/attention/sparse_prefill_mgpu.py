@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.merge_mgpu import merge, partial_types
+from pallas_kernels.attention.merge_mgpu import merge
 from pallas_kernels.attention.tiles_mgpu import HEADS
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     count: jax.Array
     key: jax.Array
     slots: list[jax.Array]
-    """Where the partial outputs go: `(row * G + group) * top_k` plus the choice's rank."""
+    """`(row * G + group) * top_k` plus the choice's rank."""
     limits: list[jax.Array]
     """The last key of the page that each token sees."""
 
@@ -49,14 +49,14 @@ def late_rows(
     request, position = live_rows(spans, rows, PAGE)
     position = jnp.where(position >= start, position, -1)
     # Rows are taken in runs whose queries stay in L2, unless that would leave too few choices for each page.
-    run = jnp.maximum(TUNE.get("run", 2048), TUNE.get("run_mult", 2) * (position.max() // PAGE))
+    run = TUNE.get("run", 2048) << (position.max() > 1500 * PAGE).astype(int) << 3 * (position.max() > 3000 * PAGE)
 
     def attend(args: tuple[jax.Array, ...]) -> jax.Array:
         q, blocks, request, position = args
         pages = spans.page_table[request[:, None, None], jnp.clip(blocks, 0, spans.page_table.shape[1] - 1)]
         keys, choices, counts = _sort_by_page(blocks, pages, position, cache.num_pages, run)
-        partials = _attend(q.reshape(-1, HEADS, DIM), cache, keys, choices, top_k, scale, interpret)
-        return merge(*partials, counts, interpret=interpret)
+        partials, log_sums, places = _attend(q.reshape(-1, HEADS, DIM), cache, keys, choices, top_k, scale, interpret)
+        return merge(partials.reshape(-1, HEADS, DIM), log_sums.reshape(-1, HEADS), counts, places, interpret=interpret)
 
     inputs = q.reshape(rows, groups, HEADS, DIM), blocks, request, position
     passes = pl.cdiv(blocks.size, MOST_CHOICES)
@@ -97,7 +97,7 @@ def _attend(
 
     def kernel(
         q_ref: Ref, k_ref: Ref, v_ref: Ref, keys_ref: Ref, choices_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, log_sums_smem: Ref, q_ready: Ref, page_ready: Ref,
+        places_ref: Ref, q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, q_ready: Ref, page_ready: Ref,
     ) -> None:  # fmt: skip
         begin = lax.axis_index("stretch") * stretch
         end = jnp.minimum(begin + stretch, len(keys))
@@ -117,12 +117,12 @@ def _attend(
             page, group = mosaic.rem(key, cache.num_pages), mosaic.rem(mosaic.div(key, cache.num_pages), groups)
             return k_ref.at[page, group], v_ref.at[page, group]
 
-        def fetch_queries(tile: Tile) -> None:
+        def fetch_queries(tile: Tile, buffer: jax.Array | int) -> None:
             @pl.when(tile.count > 0)
             def _() -> None:
                 for t, slot in enumerate(tile.slots):
                     rows = pl.ds(t * HEADS, HEADS)
-                    plgpu.copy_gmem_to_smem(q_ref.at[mosaic.div(slot, top_k)], q_smem.at[rows], q_ready)
+                    plgpu.copy_gmem_to_smem(q_ref.at[mosaic.div(slot, top_k)], q_smem.at[buffer, rows], q_ready.at[buffer])
 
         def change_page(key: jax.Array, limit: jax.Array) -> None:
             k_page, v_page = page_refs(key)
@@ -144,74 +144,82 @@ def _attend(
             limit = steps.by_token(limits)
             return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limit, shape, 0), logits, -jnp.inf)
 
+        def place_of(tile: Tile) -> jax.Array:
+            return tile.start + lax.axis_index("stretch") * TOKENS
+
         def send(tile: Tile) -> None:
-            for t, slot in enumerate(tile.slots):
+            def send_first(tokens: int) -> None:
+                rows = pl.ds(pl.multiple_of(place_of(tile) * HEADS, HEADS), tokens * HEADS)
+                plgpu.copy_smem_to_gmem(out_smem.at[: tokens * HEADS], out_ref.at[rows])
 
-                @pl.when(t < tile.count)
-                def _(rows: pl.Slice = pl.ds(t * HEADS, HEADS), slot: jax.Array = slot) -> None:  # noqa: B008
-                    plgpu.copy_smem_to_gmem(out_smem.at[rows], out_ref.at[slot])
-                    log_sums_ref[slot] = mosaic.load(log_sums_smem.at[rows], mosaic.vector_layout(HEADS))
+            lax.switch(tile.count, [lambda: None, *(functools.partial(send_first, t + 1) for t in range(TOKENS))])
 
-        def step(state: tuple[list[Tile], jax.Array, jax.Array]) -> tuple[list[Tile], jax.Array, jax.Array]:
-            (finished, tile, upcoming), held_key, held_limit = state
+        def prefetch(tile: Tile, key_before: jax.Array) -> None:
+            @pl.when((tile.count > 0) & (tile.key != key_before))
+            def _() -> None:
+                for ref in page_refs(tile.key):
+                    plgpu.async_prefetch(ref)
+
+        def step(state: tuple) -> tuple:
+            (finished, tile, upcoming), buffer, held_key, held_limit = state
             entries = read(upcoming.start + upcoming.count)
             lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
             changes = (tile.key != held_key) | (highest > held_limit)
             pl.when(changes)(lambda: change_page(tile.key, highest))
-            plgpu.barrier_wait(q_ready)
-            logits = steps.product(q_smem, k_smem.transpose((1, 0)), meanwhile=lambda: send(finished))
-            mosaic.sync_warps()  # all are done with the queries
-            early = TUNE.get("early", 1)
-            if early:
-                fetch_queries(upcoming)
+
+            def during_logits() -> None:
+                send(finished)
+                for t, slot in enumerate(tile.slots):
+                    places_ref[slot] = place_of(tile) + jnp.where(t < tile.count, t, 0)
+
+            plgpu.barrier_wait(q_ready.at[buffer])
+            logits = steps.product(q_smem.at[buffer], k_smem.transpose((1, 0)), during_logits)
             logits = lax.cond(lowest < PAGE - 1, lambda: mask(logits, tile.limits), lambda: logits)
             top = logits.max(axis=1) * log2_scale
             weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
             total = weights.sum(axis=1)
             following = tile_of(upcoming.start + upcoming.count, entries)
 
-            def meanwhile() -> None:
-                if not early:
-                    fetch_queries(upcoming)
+            def during_values() -> None:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                mosaic.sync_warps()  # all are done with the queries
+                fetch_queries(following, buffer)
                 if not interpret:
                     prefetch(following, upcoming.key)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-            out = steps.product(weights.astype(v_dtype), v_smem, meanwhile)
-            out_smem[...], log_sums_smem[...] = steps.normalise(out, total, 0, cache.v_scale), top + jnp.log2(total)
+            out = steps.product(weights.astype(v_dtype), v_smem, during_values)
+            out_smem[...] = steps.normalise(out, total, 0, cache.v_scale)
             plgpu.commit_smem()
-            return [tile, upcoming, following], tile.key, jnp.where(changes, highest, held_limit)
-
-        def prefetch(tile: Tile, key_before: jax.Array) -> None:
-            """Bring into L2 what the tile will need."""
-            if TUNE.get("pfq", 0):
-                for slot in tile.slots:
-                    plgpu.async_prefetch(q_ref.at[mosaic.div(slot, top_k)])
-
-            @pl.when((tile.count > 0) & (tile.key != key_before))
-            def _() -> None:
-                for ref in page_refs(tile.key):
-                    plgpu.async_prefetch(ref)
+            # A short tile writes past its own places. The next tile overwrites that, and each stretch ends in a gap.
+            log_sums_ref[pl.ds(place_of(tile) * HEADS, WGMMA_ROWS)] = top + jnp.log2(total)
+            return [tile, upcoming, following], 1 - buffer, tile.key, jnp.where(changes, highest, held_limit)
 
         first = tile_of(begin, read(begin))
-        fetch_queries(first)
-        tiles = [first._replace(count=jnp.int32(0)), first, tile_of(begin + first.count, read(begin + first.count))]
-        tiles, *_ = lax.while_loop(lambda state: state[0][1].count > 0, step, (tiles, jnp.int32(-1), jnp.int32(0)))
+        fetch_queries(first, 0)
+        second = tile_of(begin + first.count, read(begin + first.count))
+        fetch_queries(second, 1)
+        state = [first._replace(count=jnp.int32(0)), first, second], jnp.int32(0), jnp.int32(-1), jnp.int32(0)
+        tiles, *_ = lax.while_loop(lambda state: state[0][1].count > 0, step, state)
         send(tiles[0])
         plgpu.wait_smem_to_gmem(0)
 
+    stretches = pl.cdiv(len(keys), stretch)
+    out_rows = stretches * (stretch + TOKENS) * HEADS
     return mosaic.launch(
         kernel,
         name="msa_sparse_prefill",
-        grid={"stretch": pl.cdiv(len(keys), stretch)},
-        out_type=partial_types(len(q), top_k),
+        grid={"stretch": stretches},
+        out_type=[
+            jax.ShapeDtypeStruct((out_rows, DIM), q.dtype),
+            jax.ShapeDtypeStruct((out_rows,), jnp.float32),
+            jax.ShapeDtypeStruct(keys.shape, jnp.int32),
+        ],
         scratch={
-            "q_smem": mosaic.operand((WGMMA_ROWS, DIM), jnp.bfloat16),
+            "q_smem": mosaic.operand((2, WGMMA_ROWS, DIM), jnp.bfloat16),
             "k_smem": mosaic.operand((PAGE, DIM), jnp.bfloat16),
             "v_smem": mosaic.operand((PAGE, DIM), v_dtype),
             "out_smem": mosaic.operand((WGMMA_ROWS, DIM), jnp.bfloat16),
-            "log_sums_smem": plgpu.SMEM((WGMMA_ROWS,), jnp.float32),
-            "q_ready": plgpu.Barrier(num_arrivals=TOKENS),
+            "q_ready": plgpu.Barrier(num_arrivals=TOKENS, num_barriers=2),
             "page_ready": plgpu.Barrier(num_arrivals=2),
         },
         interpret=interpret,

@@ -58,17 +58,16 @@ def read_page(ref: Ref, rows: pl.Slice = pl.ds(0, PAGE)) -> jax.Array:  # noqa: 
     return mosaic.load(ref.at[rows], mosaic.row_layout(16, vector=8))
 
 
-def first_rows(page: jax.Array, count: jax.Array) -> jax.Array:
-    """Zero the other rows. They are stale, and a weight of 0 does not cancel a NaN."""
-    row = mosaic.iota((len(page), DIM), 0, mosaic.row_layout(16, vector=8))
-    wide = page.astype(jnp.float16) if page.dtype == FP8 else page  # Mosaic cannot select among bytes
-    return jnp.where(row < count, wide, 0).astype(page.dtype)
+def copy_first_rows(source: Ref, page_smem: Ref, count: jax.Array, start: jax.Array | int = 0) -> None:
+    """Copy `count` rows and zero the others. Those are stale, and a weight of 0 does not cancel a NaN."""
+
+    @pl.loop(start, PAGE // 16)
+    def _(i: jax.Array) -> None:
+        rows = pl.ds(i * 16, 16)
+        kept = mosaic.iota((16, DIM), 0, mosaic.row_layout(16, vector=8)) < count - i * 16
+        page_smem[rows] = jnp.where(kept, read_page(source, rows), 0)
 
 
 def clear_stale_rows(page_smem: Ref, count: jax.Array) -> None:
-    """`first_rows` in shared memory, from the first group of 16 rows that needs it."""
-
-    @pl.loop(mosaic.div(count, 16), PAGE // 16)
-    def _(i: jax.Array) -> None:
-        rows = pl.ds(i * 16, 16)
-        page_smem[rows] = first_rows(read_page(page_smem, rows), count - i * 16)
+    """`copy_first_rows` in place. Each lane touches only what it holds in `read_page`, so it needs no barrier."""
+    copy_first_rows(page_smem, page_smem, count, start=mosaic.div(count, 16))

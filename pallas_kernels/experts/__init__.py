@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.experts import reference
+from pallas_kernels.experts import grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.quantized import MXFP8_GROUP, NVFP4_GROUP, Quantized, Weight
 
@@ -41,8 +41,11 @@ def expert_mlp(
     _check_weight(op, "down", down, ("E", x.shape[1], "inner"))
     _check_weight(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
     check_array(op, "live", live, x.shape[:1], jnp.bool)
-    dispatch.choose(op, "reference", None)
-    return reference.expert_mlp(x, expert_ids, weights, gate_up, down, live, alpha=alpha, limit=limit)
+    arguments = x, expert_ids, weights, gate_up, down, live
+    backend = dispatch.choose(op, backend, grouped_mgpu.objection(x, gate_up, down))
+    if backend == "reference":
+        return reference.expert_mlp(*arguments, alpha=alpha, limit=limit)
+    return grouped_mgpu.expert_mlp(*arguments, alpha=alpha, limit=limit, interpret=backend == "interpret")
 
 
 def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
@@ -50,8 +53,10 @@ def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Ar
     op = "linear"
     check_array(op, "x", x, ("T", "in"))
     _check_weight(op, "weight", weight, ("out", x.shape[1]))
-    dispatch.choose(op, "reference", None)
-    return reference.linear(x, weight)
+    backend = dispatch.choose(op, backend, grouped_mgpu.objection(x, weight))
+    if backend == "reference":
+        return reference.linear(x, weight)
+    return grouped_mgpu.linear(x, weight, interpret=backend == "interpret")
 
 
 def _check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:

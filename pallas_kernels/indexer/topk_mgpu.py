@@ -85,6 +85,7 @@ def few_rows(
         grid={"row": rows, "group": groups},
         out_type=jax.ShapeDtypeStruct((rows, groups, quota.top_k), jnp.int32),
         scratch={"runs_smem": plgpu.SMEM((ROW_SIZES[-1] // RUN,), jnp.int32)},
+        reduces_across_warps=True,
         interpret=interpret,
     )(scores, scores.reshape(*scores.shape[:2], -1, RUN), work)
 
@@ -158,6 +159,7 @@ def many_rows(
         grid={"tile": num_tiles, "part": tile_rows // LANES},
         out_type=jax.ShapeDtypeStruct((num_tiles, quota.top_k, tile_rows), jnp.int32),
         scratch={"smem": plgpu.SMEM((2, *chunk_shape), jnp.int32), "ready": plgpu.Barrier(num_barriers=2)},
+        reduces_across_warps=True,
         interpret=interpret,
     )(scores, tiles.position, tiles.count)
     tiled = tiled[:, :, : size * groups].swapaxes(1, 2).reshape(num_tiles, size, groups, quota.top_k)
