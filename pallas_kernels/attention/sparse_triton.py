@@ -24,14 +24,14 @@ class Schedule(NamedTuple):
     """In one step of a program."""
     warps: int
     stages: int
-    mode: int = 0
 
 
 def schedule(pairs: int, top_k: int, fp8: bool) -> Schedule:
+    """For `pairs` rows times groups. Every choice fits the 99 KiB of shared memory of an L4."""
     splits = 1
-    while splits < top_k and 2 * splits * pairs <= 2 * multiprocessors():
+    while splits < top_k and splits * pairs <= multiprocessors():
         splits *= 2
-    return Schedule(splits, 128 if fp8 else 64, 4, 3, 4 if fp8 else 0)
+    return Schedule(splits, 128 if fp8 else 64, 4, 3)
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -68,7 +68,6 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
         KEYS=min(plan.keys, cache.page_size),
         LOGIT_SCALE=scale * cache.k_scale * LOG2_E,
         V_SCALE=cache.v_scale,
-        MODE=plan.mode,
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
@@ -86,83 +85,53 @@ def msa_sparse_attention(
     requests: int, rows: int, max_q_len: int, width: int, num_pages: int, out_ptr: tl.tensor, log_totals_ptr: tl.tensor,
     REQUESTS: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
-    LOGIT_SCALE: tl.constexpr, V_SCALE: tl.constexpr, MODE: tl.constexpr,
+    LOGIT_SCALE: tl.constexpr, V_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     pair = row.to(tl.int64) * GROUPS + group
     slot, head, key, channel = tl.arange(0, SLOTS), tl.arange(0, PADDED_HEADS), tl.arange(0, KEYS), tl.arange(0, DIM)
     blocks = tl.load(blocks_ptr + pair * TOP_K + slot, slot < TOP_K, -1)
-    q = tl.load(q_ptr + (pair * HEADS + head[:, None]) * DIM + channel, head[:, None] < HEADS, 0.0)
+    q = _load_rows(q_ptr + pair * HEADS * DIM, head < HEADS, DIM)
     starts, q_lens, kv_lens = load_spans(q_lens_ptr, kv_lens_ptr, requests, rows, max_q_len, width * PAGE, REQUESTS)
     request, seen = locate(row, starts, q_lens, kv_lens)
 
     # All pages are looked up at once, so that no load in the loop waits for another. `turn` numbers the usable ones.
-    pages = tl.load(table_ptr + request.to(tl.int64) * width + blocks, (blocks >= 0) & (blocks < tl.cdiv(seen, PAGE)), -1)
+    causal = (blocks >= 0) & (blocks < tl.cdiv(seen, PAGE))
+    pages = tl.load(table_ptr + request.to(tl.int64) * width + blocks, causal, -1)
     usable = ((pages >= 0) & (pages < num_pages)).to(tl.int32)
-    turn = tl.cumsum(usable, 0) * usable - 1
-    STEPS: tl.constexpr = PAGE // KEYS
-    count = tl.sum(usable, 0)
+    turn, count = tl.cumsum(usable, 0) * usable - 1, tl.sum(usable, 0)
     share = tl.cdiv(count, SPLITS)
 
+    STEPS: tl.constexpr = PAGE // KEYS
+    E4M3: tl.constexpr = k_ptr.dtype.element_ty != tl.bfloat16
     scale = tl.full((PADDED_HEADS,), LOGIT_SCALE, tl.float32)
-    if k_ptr.dtype.element_ty != tl.bfloat16:
-        q, scale = _to_float16(q, scale)
     top = tl.full((PADDED_HEADS,), LOWEST, tl.float32)
-    if MODE % 2 == 0:
-        totals = tl.zeros((PADDED_HEADS, KEYS), tl.float32)
+    totals = tl.zeros((PADDED_HEADS, KEYS), tl.float32)  # summed once at the end, because that takes a barrier
+    if E4M3:
+        q, scale = _to_float16(q, scale)
+        even, odd = tl.zeros((PADDED_HEADS, DIM // 2), tl.float32), tl.zeros((PADDED_HEADS, DIM // 2), tl.float32)
     else:
-        totals = tl.zeros((KEYS, PADDED_HEADS), tl.float32)
-    if MODE == 0:
         values = tl.zeros((PADDED_HEADS, DIM), tl.float32)
-    elif MODE == 1:
-        values = tl.zeros((DIM, PADDED_HEADS), tl.float32)
-    elif MODE % 2 == 0:
-        even = tl.zeros((PADDED_HEADS, DIM // 2), tl.float32)
-        odd = tl.zeros((PADDED_HEADS, DIM // 2), tl.float32)
-    else:
-        even = tl.zeros((DIM // 2, PADDED_HEADS), tl.float32)
-        odd = tl.zeros((DIM // 2, PADDED_HEADS), tl.float32)
+
     for step in range(split * share * STEPS, tl.minimum((split + 1) * share, count) * STEPS):
         now, first = turn == step // STEPS, step % STEPS * KEYS
+        # Stale slots are never loaded: a weight of 0 would not cancel a NaN.
         visible = key < seen - pick(now, blocks) * PAGE - first
         start = ((pick(now, pages).to(tl.int64) * GROUPS + group) * PAGE + first) * DIM
-        k = widen(tl.load(k_ptr + start + (key[:, None] * DIM + channel), visible[:, None], 0.0))
-        if MODE < 2:
-            v = widen(tl.load(v_ptr + start + (key[:, None] * DIM + channel), visible[:, None], 0.0))
+        k = widen(_load_rows(k_ptr + start, visible, DIM))
+        logits = tl.where(visible, tl.dot(q, k.T) * scale[:, None], -float("inf"))
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        weights, decay = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+        top, totals, weights = new_top, totals * decay + weights, weights.to(q.dtype)
+        if E4M3:
+            v_even, v_odd = _load_channel_pairs(v_ptr + start, visible, DIM)
+            even, odd = tl.dot(weights, v_even, even * decay), tl.dot(weights, v_odd, odd * decay)
         else:
-            two = tl.load((v_ptr + start).to(tl.pointer_type(tl.uint16)) + (key[:, None] * (DIM // 2) + tl.arange(0, DIM // 2)), visible[:, None], 0)
-            if MODE == 2:
-                v0 = _half(two, 0, v_ptr.dtype.element_ty)
-                v1 = _half(two, 1, v_ptr.dtype.element_ty)
-            else:
-                v0 = widen(two.to(tl.uint8).to(v_ptr.dtype.element_ty, bitcast=True))
-                v1 = widen((two >> 8).to(tl.uint8).to(v_ptr.dtype.element_ty, bitcast=True))
-        if MODE % 2 == 0:
-            logits = tl.where(visible, tl.dot(q, k.T) * scale[:, None], -float("inf"))
-            new_top = tl.maximum(top, tl.max(logits, 1))
-            weights, decay = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)[:, None]
-        else:
-            logits = tl.where(visible[:, None], tl.dot(k, q.T) * scale, -float("inf"))
-            new_top = tl.maximum(top, tl.max(logits, 0))
-            weights, decay = tl.exp2(logits - new_top), tl.exp2(top - new_top)[None, :]
-        top, totals = new_top, totals * decay + weights
-        weights = weights.to(q.dtype)
-        if MODE == 0:
-            values = tl.dot(weights, v, values * decay)
-        elif MODE == 1:
-            values = tl.dot(v.T, weights, values * decay)
-        elif MODE % 2 == 0:
-            even, odd = tl.dot(weights, v0, even * decay), tl.dot(weights, v1, odd * decay)
-        else:
-            even, odd = tl.dot(v0.T, weights, even * decay), tl.dot(v1.T, weights, odd * decay)
+            values = tl.dot(weights, _load_rows(v_ptr + start, visible, DIM), values * decay)
 
-    total = tl.sum(totals, 1 - MODE % 2)
-    if MODE == 1:
-        values = values.T
-    elif MODE > 1:
+    if E4M3:
         values = tl.interleave(even, odd)
-    elif MODE == 3:
-        values = tl.interleave(even.T, odd.T)
+    total = tl.sum(totals, 1)
     total = tl.where(total == 0, 1.0, total)
     part = (pair * HEADS + head) * SPLITS + split
     tl.store(out_ptr + part[:, None] * DIM + channel, values * (V_SCALE / total)[:, None], head[:, None] < HEADS)
@@ -171,11 +140,22 @@ def msa_sparse_attention(
 
 
 @triton.jit
-def _half(two, WHICH: tl.constexpr, TYPE: tl.constexpr):
-    if WHICH == 0:
-        return tl.inline_asm_elementwise("{.reg .b16 a,b; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a,b}, t; cvt.rn.f16x2.e4m3x2 $0, a;}", "=r,r", [two], tl.float16, True, 2)
-    else:
-        return tl.inline_asm_elementwise("{.reg .b16 a,b; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a,b}, t; cvt.rn.f16x2.e4m3x2 $0, b;}", "=r,r", [two], tl.float16, True, 2)
+def _load_rows(ptr: tl.tensor, wanted: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """`[len(wanted), COLUMNS]`, with zeros in the rows that are not wanted."""
+    offsets = tl.arange(0, wanted.shape[0])[:, None] * COLUMNS + tl.arange(0, COLUMNS)
+    return tl.load(ptr + offsets, wanted[:, None], 0.0)
+
+
+@triton.jit
+def _load_channel_pairs(ptr: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd channels of E4M3 values, in float16.
+
+    Tensor cores need V transposed. Shared memory transposes 16-bit elements as it is read, but bytes go one by one.
+    """
+    pairs = _load_rows(ptr.to(tl.pointer_type(tl.uint16)), wanted, DIM // 2)
+    even = pairs.to(tl.uint8).to(ptr.dtype.element_ty, bitcast=True)
+    odd = (pairs >> 8).to(tl.uint8).to(ptr.dtype.element_ty, bitcast=True)
+    return widen(even), widen(odd)
 
 
 @triton.jit

@@ -25,10 +25,10 @@ class Schedule(NamedTuple):
 
 def schedule(queries: int, page_bytes: int) -> Schedule:
     """For requests of up to `queries` rows times groups. Every choice fits the 99 KiB of shared memory of an L4."""
-    stages = 3 if page_bytes <= 2**14 else 2
     if queries <= 64:
-        return Schedule(max(triton.next_power_of_2(queries), 16), 4, 4, stages)
-    return Schedule(128, 16, 4, stages)
+        return Schedule(max(triton.next_power_of_2(queries), 16), 4, 4, 3)
+    # Looking up a page takes stages of its own: with three, one page is in flight, and with five, two.
+    return Schedule(128, 16, 4, 5 if page_bytes <= 2**14 else 3)
 
 
 def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, quota: Quota) -> jax.Array:

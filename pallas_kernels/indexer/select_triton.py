@@ -19,12 +19,7 @@ UNRANKED = tl.constexpr(ranking.UNRANKED)
 FORCED = tl.constexpr(2**31 - 1)
 """A key above that of any score."""
 NO_BLOCK = tl.constexpr(ranking.NO_BLOCK)
-
-
-def schedule(pairs: int, width: int) -> tuple[int, int]:
-    """The scores in a chunk, and the warps of a program. One warp reduces without a barrier."""
-    chunk = min(max(triton.next_power_of_2(width), 32), 512 if pairs > 1024 else 2048)
-    return chunk, 1 if chunk <= 512 else 4
+CHUNK = 256
 
 
 @functools.partial(jax.jit, static_argnames="quota")
@@ -37,7 +32,6 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
     """
     (rows, groups, _), (requests, width) = index_q.shape, spans.page_table.shape
     scores = block_scores(round_to(index_q, pool.dtype), pool, spans, quota)
-    chunk, warps = schedule(rows * groups, width)
     return triton_launch.launch(
         msa_top_k,
         *(scores, spans.q_lens, spans.kv_lens),
@@ -47,12 +41,12 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
         REQUESTS=max(triton.next_power_of_2(requests), 32),
         GROUPS=groups,
         PAGE=pool.shape[1],
-        CHUNK=chunk,
+        CHUNK=min(max(triton.next_power_of_2(width), 32), CHUNK),
         SLOTS=max(triton.next_power_of_2(quota.top_k), 32),
         TOP_K=quota.top_k,
         LOCAL=quota.local_blocks,
         INIT=quota.init_blocks,
-        num_warps=warps,
+        num_warps=1,  # which reduces without a barrier
         num_stages=1,
     )
 
@@ -75,9 +69,12 @@ def msa_top_k(
     kept = slot + tl.where(slot < TOP_K - LOCAL, 0, tl.maximum(visible - TOP_K, 0))
     kept_keys = tl.where((slot >= INIT) & (slot < TOP_K - LOCAL), UNRANKED, FORCED)
     end = tl.where(visible > TOP_K, visible - LOCAL, INIT)
+    offset = tl.arange(0, CHUNK)
+    scores = tl.load(scores_ptr + INIT + offset, INIT + offset < end, 0.0)
     for first in range(INIT, end, CHUNK):
-        block = first + tl.arange(0, CHUNK)
-        keys = tl.where(block < end, _ordered(tl.load(scores_ptr + block, block < end, 0.0)), UNRANKED)
+        block = first + offset
+        keys = tl.where(block < end, _ordered(scores), UNRANKED)
+        scores = tl.load(scores_ptr + block + CHUNK, block + CHUNK < end, 0.0)  # arrives during the rounds
         best, worst = tl.max(keys, 0), tl.min(kept_keys, 0)
         while best > worst:
             # Among equals the lowest id enters first, and the highest leaves first.
