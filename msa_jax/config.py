@@ -102,7 +102,7 @@ class ModelConfig:
         """
         text = {**config, **_group(config, "text_config")}
         keys = _Keys(text)
-        keys.allow("quantization_config")
+        _check_quantization(keys)
         model_type = config.get("model_type")
         if model_type in ("minimax_m3_vl", "minimax_m3_vl_text"):
             family = _read_m3(keys)
@@ -153,7 +153,7 @@ class _Keys:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.values = dict(config)
-        for group in ("sparse_attention_config", "rope_parameters", "rope_scaling"):
+        for group in ("sparse_attention_config", "rope_parameters", "rope_scaling", "quantization_config"):
             self.values |= {f"{group}.{key}": value for key, value in _group(config, group).items()}
 
     def get(self, *names: str, default: Any = None) -> Any:
@@ -184,6 +184,20 @@ class _Keys:
 def _sparse(name: str) -> tuple[str, str]:
     """An MSA key may sit in its group or beside the other keys."""
     return f"sparse_attention_config.{name}", name
+
+
+def _check_quantization(keys: _Keys) -> None:
+    """The weights' formats are no part of the config: the loader reads them from the tensors."""
+    implemented = {
+        "quant_method": ("mxfp8", "modelopt"),
+        "quant_algo": ("MIXED_PRECISION", "NVFP4"),
+        "moe_quant_algo": ("NVFP4",),
+        "moe_quant_format": ("nvfp4-pack-quantized",),
+        "weight_block_size": ([1, 32],),
+        "kv_cache_quant_algo": (),
+    }
+    for name, values in implemented.items():
+        keys.allow(f"quantization_config.{name}", *values)
 
 
 def _read_rope(keys: _Keys, head_dim: int, default_theta: float) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def test_stop_tokens_are_merged_with_the_generation_config():
         ({"scoring_func": "softmax"}, "scoring_func='softmax'"),
         ({"use_gemma_norm": False}, "use_gemma_norm=False"),
         ({"n_shared_experts": 2}, "n_shared_experts=2"),
-        ({"quantization_config": {"quant_method": "mxfp8"}}, "quantization_config.*mxfp8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method=.awq"),
         ({"hidden_size": None}, "hidden_size=None"),
         ({"num_attention_heads": 6}, "num_heads=6 must be a multiple of num_kv_heads=4"),
         ({"num_experts_per_tok": 129}, "experts_per_token=129 exceeds num_experts=128"),

@@ -69,7 +69,8 @@ def as_record(samples: list[Completion]) -> dict[str, Any]:
 
 def _model_digest(llm: LLM) -> str:
     """Follows the weights, not their path, so a job may resume on another machine. A draft changes no result."""
-    weights = [int(_checksum(array)) for name, array in parameters(llm.model).items() if not name.startswith("mtp.")]
+    arrays = jax.tree.leaves([x for name, x in parameters(llm.model).items() if not name.startswith("mtp.")])
+    weights = [int(_checksum(array)) for array in arrays]
     caches = [(str(cache.kv_dtype), str(cache.index_dtype)) for cache in llm._engine.runner.caches]
     return _digest([sorted(weights), caches, _changed_fields(llm.model.config)])
 

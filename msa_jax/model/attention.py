@@ -11,10 +11,13 @@ from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
 from msa_jax.model.linear import Linear
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
+from msa_jax.sharding import Mesh, local_heads, sum_shares
 
 
 class Attention(nnx.Module):
     """Dense causal attention. One projection yields the query heads, then the key heads, then the value heads."""
+
+    mesh: Mesh | None = None
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = "float32", rngs: nnx.Rngs) -> None:
         self.config = config
@@ -32,6 +35,8 @@ class Attention(nnx.Module):
         """
         if x.ndim != 3 or x.shape[-1] != self.config.hidden_size:
             raise ValueError(f"x has shape {x.shape}; it must be [batch, tokens, {self.config.hidden_size}]")
+        if self.mesh is not None:
+            raise ValueError("this attention is part of a sharded model; call the model, or load it with no mesh")
         batch, width, _ = x.shape
         spans = whole_sequences(lengths, batch, width, self.config.block_size)
         rows = Rows.of(spans, batch * width, self.config)
@@ -58,27 +63,32 @@ class Attention(nnx.Module):
             raise ValueError("blocks must be None in a dense layer, which reads every block")
         q, _, cache = self.append(x, cache, rows, backend=backend)
         heads = pk.dense_attention(q, cache, rows.spans, backend=backend)
-        return self.out(heads.reshape(len(x), -1)), cache, None
+        return self._output(heads, backend), cache, None
 
     def append(
         self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
     ) -> tuple[jax.Array, jax.Array | None, pk.Cache]:
         """Projects, normalises and rotates `x`, and caches its keys and values. Returns q, index q and the cache."""
-        qkv = self.qkv(x).reshape(len(x), -1, self.config.head_dim)
-        index_qk, *index_gains = self._index_branch(x)
+        qkv = self.qkv(x, backend=backend).reshape(len(x), -1, self.config.head_dim)
+        index_qk, *index_gains = self._index_branch(x, backend)
         gains = pk.Gains(*(None if norm is None else norm.gain for norm in (self.q_norm, self.k_norm)), *index_gains)
         return pk.rotate_and_append(
             cache, qkv, index_qk, rows.spans, rope=rows.rope, gains=gains, eps=self.config.norm_eps, backend=backend
         )
 
-    def _index_branch(self, x: jax.Array) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
+    def _output(self, heads: jax.Array, backend: pk.Backend) -> jax.Array:
+        return sum_shares(self.out(heads.reshape(len(heads), -1), backend=backend), self.mesh)
+
+    def _index_branch(
+        self, x: jax.Array, backend: pk.Backend
+    ) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
         """The projected index heads, and the gains of their queries' and their key's norm."""
         return None, None, None
 
     def _pages(self, num_pages: int, kv_dtype: DTypeLike | None, index_dim: int, index_dtype: DTypeLike) -> pk.Cache:
         return pk.init_cache(
             num_pages,
-            num_kv_heads=self.config.num_kv_heads,
+            num_kv_heads=local_heads(self.config, self.mesh).num_kv_heads,
             head_dim=self.config.head_dim,
             index_dim=index_dim,
             page_size=self.config.block_size,
@@ -130,7 +140,7 @@ class SparseAttention(Attention):
             assert index_q is not None
             blocks = self.select(index_q, cache, rows, backend=backend)
         heads = pk.sparse_attention(q, cache, blocks, rows.spans, backend=backend)
-        return self.out(heads.reshape(len(x), -1)), cache, blocks
+        return self._output(heads, backend), cache, blocks
 
     def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto") -> jax.Array:
         """The blocks that each row and group reads: int32 `[T, G, top_k]`, rising, then -1."""
@@ -144,6 +154,6 @@ class SparseAttention(Attention):
             backend=backend,
         )
 
-    def _index_branch(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        index_qk = self.index_qk(x).reshape(len(x), -1, self.config.index_dim)
+    def _index_branch(self, x: jax.Array, backend: pk.Backend) -> tuple[jax.Array, jax.Array, jax.Array]:
+        index_qk = self.index_qk(x, backend=backend).reshape(len(x), -1, self.config.index_dim)
         return index_qk, self.index_q_norm.gain, self.index_k_norm.gain

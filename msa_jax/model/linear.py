@@ -1,9 +1,13 @@
-"""The linear map that every projection goes through."""
+"""The linear map that every projection goes through, and the vocabulary's matrices."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
+
+import pallas_kernels as pk
+from msa_jax.sharding import MODEL, Mesh, sum_shares
 
 
 def random_weight(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
@@ -12,15 +16,41 @@ def random_weight(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> n
 
 
 class Linear(nnx.Module):
-    """`y = x Wᵀ`, with `W` kept `[out, in]` as checkpoints store it."""
+    """`y = x Wᵀ`, with `W` kept `[out, in]` as checkpoints store it. A loader may make `W` a `pk.Quantized`."""
 
     def __init__(self, in_features: int, out_features: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.weight = random_weight((out_features, in_features), dtype, rngs)
 
-    def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-        weight = self.weight[...]
+    def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
+        weight = self.weight.get_value()
+        if isinstance(weight, pk.Quantized):
+            y = pk.linear(x.reshape(-1, x.shape[-1]), weight, backend=backend)
+            return y.reshape(*x.shape[:-1], -1).astype(out_dtype or x.dtype)
         # A GPU multiplies float32 as TF32 unless asked, which keeps only ten bits.
         precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
         return jnp.einsum(
             "...i,oi->...o", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=out_dtype
         )
+
+
+class Vocabulary(Linear):
+    """A row for each token: an embedding, a head, or both. On a mesh, each `model` rank holds a run of the rows."""
+
+    mesh: Mesh | None = None
+
+    def __init__(self, hidden_size: int, size: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        super().__init__(hidden_size, size, dtype=dtype, rngs=rngs)
+        self.size = size
+
+    def lookup(self, tokens: jax.Array) -> jax.Array:
+        rows = self.weight[...]
+        if self.mesh is None:
+            return rows[tokens]
+        own = tokens - lax.axis_index(MODEL) * len(rows)
+        return sum_shares(jnp.where(((own >= 0) & (own < len(rows)))[..., None], rows[own], 0), self.mesh)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        logits = self(hidden, jnp.float32)
+        if self.mesh is None:
+            return logits
+        return lax.all_gather(logits, MODEL, axis=logits.ndim - 1, tiled=True)[..., : self.size]

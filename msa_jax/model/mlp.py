@@ -3,30 +3,42 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.linear import Linear, random_weight
+from msa_jax.sharding import AXES, DATA, Mesh, sum_shares
 
 
 class MLP(nnx.Module):
     """A gated MLP. One projection yields the gate, then the value that it multiplies."""
+
+    mesh: Mesh | None = None
 
     def __init__(self, config: ModelConfig, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
         self.gate_up = Linear(config.hidden_size, 2 * width, dtype=dtype, rngs=rngs)
         self.down = Linear(width, config.hidden_size, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
+    def __call__(self, x: jax.Array, *, backend: pk.Backend = "auto") -> jax.Array:
+        return sum_shares(self.share(x, backend), self.mesh)
+
+    def share(self, x: jax.Array, backend: pk.Backend) -> jax.Array:
+        """What this device's part of the width adds to the output."""
+        gate, up = jnp.split(self.gate_up(x, backend=backend), 2, axis=-1)
         if self.config.activation == "silu":
-            return self.down(jax.nn.silu(gate.astype(jnp.float32)) * up)
-        return self.down(pk.swiglu(gate, up, self.config.swiglu_alpha, self.config.swiglu_limit))
+            inner = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+        else:
+            inner = pk.swiglu(gate, up, self.config.swiglu_alpha, self.config.swiglu_limit)
+        return self.down(inner, backend=backend)
 
 
 class MoE(nnx.Module):
     """A few routed experts for each token, plus one expert that all tokens share."""
+
+    mesh: Mesh | None = None
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -52,18 +64,30 @@ class MoE(nnx.Module):
             experts = self.choose(scores)
         chosen = jnp.take_along_axis(scores, experts, axis=-1)
         weights = config.routed_scale * chosen / chosen.sum(axis=-1, keepdims=True)
-        routed = pk.expert_mlp(
+        share = self._routed(x, experts, weights, live, backend) + self.shared.share(x, backend)
+        return sum_shares(share, self.mesh), jnp.where(live[:, None], experts, -1)
+
+    def _routed(
+        self, x: jax.Array, experts: jax.Array, weights: jax.Array, live: jax.Array, backend: pk.Backend
+    ) -> jax.Array:
+        """On a mesh, a device runs its experts on the rows of every `data` rank, and each rank gets its own back."""
+        config, gate_up, down = self.config, self.gate_up.get_value(), self.down.get_value()
+        if self.mesh is not None:
+            x, experts, weights, live = lax.all_gather((x, experts, weights, live), DATA, tiled=True)
+            # The experts of other devices fall outside the local range, and so add nothing here.
+            experts -= lax.axis_index(AXES) * down.shape[0]
+        out = pk.expert_mlp(
             x,
             experts,
             weights,
-            self.gate_up[...],
-            self.down[...],
+            gate_up,
+            down,
             live,
             alpha=config.swiglu_alpha,
             limit=config.swiglu_limit,
             backend=backend,
         )
-        return routed + self.shared(x), jnp.where(live[:, None], experts, -1)
+        return out if self.mesh is None else lax.psum_scatter(out, DATA, tiled=True)
 
     def choose(self, scores: jax.Array) -> jax.Array:
         """The best experts for each row. The bias steers this choice, but has no part in their weights."""

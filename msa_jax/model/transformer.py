@@ -1,5 +1,6 @@
 """The decoder layer and the whole text model."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.attention import Attention, SparseAttention
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
-from msa_jax.model.linear import Linear
+from msa_jax.model.linear import Linear, Vocabulary
 from msa_jax.model.mlp import MLP, MoE
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
+from msa_jax.sharding import DATA, Mesh, placement
 
 
 class Choices(NamedTuple):
@@ -70,7 +73,7 @@ class DecoderLayer(nnx.Module):
         if isinstance(self.mlp, MoE):
             update, experts = self.mlp(self.mlp_norm(x), rows.live, experts=experts, backend=backend)
         else:
-            update = self.mlp(self.mlp_norm(x))
+            update = self.mlp(self.mlp_norm(x), backend=backend)
         return x + update, cache, Choices(blocks, experts)
 
 
@@ -91,7 +94,9 @@ class MTPModule(nnx.Module):
         self, embedding: jax.Array, hidden: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
     ) -> tuple[jax.Array, pk.Cache]:
         """`embedding` is that of the token that `hidden` predicts."""
-        x = self.merge(jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(hidden)], axis=-1))
+        x = self.merge(
+            jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(hidden)], axis=-1), backend=backend
+        )
         x, cache, _ = self.layer(x, cache, rows, backend=backend)
         return x, cache
 
@@ -102,7 +107,12 @@ class Transformer(nnx.Module):
     Weights and activations are in `dtype`, except that norms and routers stay in float32. Index queries and keys are
     rounded to `index_dtype`, which follows `dtype` unless given. `mtp_modules` is how many MTP modules to build, since
     a config may declare some that its checkpoint does not hold. Only `MTPDraft` runs them.
+
+    A model loaded onto a `mesh` is called as any other. Its other methods are then one device's part of the work, and
+    run under `shard_map`.
     """
+
+    mesh: Mesh | None = None
 
     def __init__(
         self,
@@ -116,14 +126,14 @@ class Transformer(nnx.Module):
         self.config = config
         self.dtype = dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
         self.index_dtype = cache_dtype("index_dtype", index_dtype, self.dtype)
-        self.embed = Linear(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+        self.embed = Vocabulary(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
         self.layers = nnx.List(
             DecoderLayer(config, sparse=sparse, moe=moe, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
             for sparse, moe in zip(config.sparse_layers, config.moe_layers, strict=True)
         )
         self.norm = RMSNorm(config.hidden_size, config)
         self.head = (
-            None if config.tie_embeddings else Linear(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+            None if config.tie_embeddings else Vocabulary(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
         )
         self.mtp = nnx.List(
             MTPModule(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs) for _ in range(mtp_modules)
@@ -141,6 +151,11 @@ class Transformer(nnx.Module):
         packed = pack(ids, spans)
         if not isinstance(packed, jax.core.Tracer):
             check_tokens(np.asarray(packed), self.config)
+        if self.mesh is not None:
+            return _call_on_mesh(self, ids, spans.q_lens, backend)
+        return self._whole(packed, spans, backend)
+
+    def _whole(self, packed: jax.Array, spans: pk.Spans, backend: pk.Backend) -> jax.Array:
         hidden, _ = self.forward(packed, self.init_cache(spans.page_table.size), spans, backend=backend)
         return self.logits(unpack(hidden, spans))
 
@@ -168,7 +183,7 @@ class Transformer(nnx.Module):
     ) -> Trace:
         """`forward`, keeping each layer's input and choices. Passing `forced` choices, one a layer, replays them."""
         rows = Rows.of(spans, len(tokens), self.config)
-        x = jnp.where(rows.live[:, None], self.embed.weight[...][tokens], 0)
+        x = jnp.where(rows.live[:, None], self.embed.lookup(tokens), 0)
         residuals, extended, choices = [x], [], []
         for layer, cache, force in zip(self.layers, caches, forced or [Choices()] * len(self.layers), strict=True):
             x, cache, chosen = layer(x, cache, rows, forced=force, backend=backend)
@@ -180,7 +195,27 @@ class Transformer(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """`[..., hidden]` to float32 `[..., vocab]`."""
         head = self.embed if self.head is None else self.head
-        return head(hidden, jnp.float32)
+        return head.logits(hidden)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _call_on_mesh(model: Transformer, tokens: jax.Array, lengths: jax.Array, backend: pk.Backend) -> jax.Array:
+    """Deals the sequences out to the `data` ranks, with empty ones to make the shares equal."""
+    mesh, config = model.mesh, model.config
+    assert mesh is not None
+    graph, state = nnx.split(model)
+
+    def share(state: nnx.State, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+        spans = whole_sequences(lengths, len(tokens), tokens.shape[1], config.block_size)
+        return nnx.merge(graph, state)._whole(pack(tokens, spans), spans, backend)
+
+    def specs(path: tuple, variable: nnx.Variable) -> nnx.Variable:
+        where = placement(".".join(map(str, path)), variable.get_value().shape, config, mesh)
+        return jax.tree.map(lambda x: where.sharding(mesh, x.ndim).spec, variable)
+
+    in_specs, empty = (nnx.map_state(specs, state), P(DATA), P(DATA)), -len(tokens) % mesh.shape[DATA]
+    run = jax.shard_map(share, mesh=mesh, in_specs=in_specs, out_specs=P(DATA), check_vma=False)
+    return run(state, jnp.pad(tokens, ((0, empty), (0, 0))), jnp.pad(lengths, (0, empty)))[: len(tokens)]
 
 
 def check_tokens(tokens: np.ndarray, config: ModelConfig) -> None:

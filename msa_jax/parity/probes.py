@@ -10,6 +10,7 @@ from msa_jax.model.attention import SparseAttention
 from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
 from msa_jax.model.transformer import Choices, DecoderLayer, Transformer
+from pallas_kernels.quantized import widened
 
 _jit = functools.partial(jax.jit, static_argnames="backend")
 
@@ -55,7 +56,11 @@ def attention_rounded_once(
     layer: DecoderLayer, x: jax.Array, rows: Rows, blocks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The reference attention in float32: with its input, Q, K and V each rounded to bfloat16, and without."""
-    attention = jax.tree.map(lambda weight: weight.astype(jnp.float32), layer.attention)
+    attention = jax.tree.map(
+        lambda weight: widened(weight, jnp.float32).astype(jnp.float32),
+        layer.attention,
+        is_leaf=lambda node: isinstance(node, pk.Quantized),
+    )
     x = layer.attention_norm(x.astype(jnp.float32))
 
     def run(dtype: jax.typing.DTypeLike) -> jax.Array:
@@ -87,7 +92,7 @@ def routing(layer: DecoderLayer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def mlp(layer: DecoderLayer, x: jax.Array, rows: Rows, experts: jax.Array | None, backend: pk.Backend) -> jax.Array:
     if isinstance(layer.mlp, MoE):
         return layer.mlp(layer.mlp_norm(x), rows.live, experts=experts, backend=backend)[0]
-    return layer.mlp(layer.mlp_norm(x))
+    return layer.mlp(layer.mlp_norm(x), backend=backend)
 
 
 @jax.jit

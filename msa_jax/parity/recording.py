@@ -43,8 +43,8 @@ def record(source: Source, tokens: np.ndarray, dtype: str, num_layers: int | Non
     decoder = model.get_decoder()
     for i, layer in enumerate(decoder.layers):
         # Transformers rounds the router's float32 bias to the model's dtype, which can reorder well-separated experts.
-        if (name := f"layers.{i}.mlp.e_score_correction_bias") in shards.shapes:
-            (bias,) = shards.matrices(name)
+        if (name := f"layers.{i}.mlp.e_score_correction_bias") in shards.tensors:
+            bias = shards.tensors[name].read()
             layer.mlp.gate.e_score_correction_bias = torch.tensor(bias.astype(np.float32), device=device)
     layers = [_watch(layer) for layer in decoder.layers]
     with torch.inference_mode():
@@ -57,9 +57,9 @@ def record(source: Source, tokens: np.ndarray, dtype: str, num_layers: int | Non
 
 def _text_model_only(shards: Shards, folder: Path) -> Path:
     """Links the shards in use into `folder`, under an index that lists no others: those may not be on this machine."""
-    for path in {shards.folder / "config.json", *(path for path, _ in shards.places.values())}:
+    for path in {shards.folder / "config.json", *(tensor.path for tensor in shards.tensors.values())}:
         (folder / path.name).symlink_to(path.resolve())
-    index = {"metadata": {}, "weight_map": {stored: path.name for path, stored in shards.places.values()}}
+    index = {"metadata": {}, "weight_map": {tensor.name: tensor.path.name for tensor in shards.tensors.values()}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 

@@ -92,8 +92,8 @@ def _load_eagle(draft: Eagle3Draft, model: Transformer) -> Eagle3Drafter:
     target_ids = _target_ids(shards, config)
     config = dataclasses.replace(
         config,
-        fc_norm=config.fc_norm or "fc_norm.0.weight" in shards.shapes,
-        own_embedding="embed_tokens.weight" in shards.shapes or config.layer.hidden_size != model.config.hidden_size,
+        fc_norm=config.fc_norm or "fc_norm.0.weight" in shards.tensors,
+        own_embedding="embed_tokens.weight" in shards.tensors or config.layer.hidden_size != model.config.hidden_size,
     )
     drafter = nnx.eval_shape(lambda: Eagle3Drafter(config, draft.num_tokens, dtype=model.dtype, rngs=nnx.Rngs(0)))
     fill(drafter, shards.read(parameters(drafter), config.layer, _eagle_spellings))
@@ -107,10 +107,10 @@ def _load_eagle(draft: Eagle3Draft, model: Transformer) -> Eagle3Drafter:
 def _target_ids(shards: Shards, config: Eagle3Config) -> np.ndarray:
     """The target's id for each of the draft's. `d2t` holds their differences; its inverse `t2d` serves training."""
     size, vocab_size = config.draft_vocab_size, config.layer.vocab_size
-    if "d2t" not in shards.places and size != vocab_size:
+    if "d2t" not in shards.tensors and size != vocab_size:
         raise ValueError(f"{shards.folder} has draft_vocab_size={size}, not {vocab_size}, and no d2t to map it")
-    offsets = next(shards.matrices("d2t")) if "d2t" in shards.places else np.zeros(size, int)
-    shards.places = {name: place for name, place in shards.places.items() if name not in ("d2t", "t2d")}
+    offsets = shards.tensors.pop("d2t").read() if "d2t" in shards.tensors else np.zeros(size, int)
+    shards.tensors.pop("t2d", None)
     if offsets.shape != (size,) or not np.isin(np.arange(size) + offsets, np.arange(vocab_size)).all():
         raise ValueError(f"d2t in {shards.folder} must hold {size} offsets that lead to ids below {vocab_size}")
     return np.arange(size) + offsets

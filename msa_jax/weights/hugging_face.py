@@ -1,21 +1,23 @@
 """Reads a Hugging Face checkpoint: `config.json`, and safetensors in one file or in shards."""
 
 import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from rich.console import Console
-from rich.progress import track
-from safetensors import SafetensorError, safe_open
 
+import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.sharding import Mesh, Placement
+from msa_jax.weights.formats import Spelling, can_be_quantized, in_format, spelling_of
 from msa_jax.weights.names import Pieces, Shape, canonical, count_mtp, is_skipped, spellings
-from msa_jax.weights.sources import Source, read_json, resolve, unreadable
+from msa_jax.weights.placing import checked_placement, spread, stream
+from msa_jax.weights.progress import loading
+from msa_jax.weights.sources import Source, read_json, resolve
+from msa_jax.weights.tensors import DTYPES, Tensor, list_tensors, read_rows
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 _INDEX = "model.safetensors.index.json"
@@ -23,6 +25,13 @@ _SINGLE = "model.safetensors"
 _FLOATS = ("BF16", "F16", "F32")
 
 type Spell = Callable[[str, Shape, ModelConfig], list[Pieces]]
+
+
+class _Recipe(NamedTuple):
+    """How the checkpoint holds one parameter."""
+
+    pieces: Pieces
+    spelling: Spelling | None
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -39,7 +48,7 @@ def stored_mtp_modules(source: Source) -> int:
     folder = resolve(source, [_INDEX, _SINGLE])
     if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
         return count_mtp(read_json(folder / _INDEX).get("weight_map", {}))
-    return count_mtp(Shards(source, mtp=True).places)
+    return count_mtp(Shards(source, mtp=True).tensors)
 
 
 class Shards:
@@ -56,73 +65,91 @@ class Shards:
         else:
             raise ValueError(f"{self.folder} holds no weights: it has neither {_SINGLE} nor {_INDEX}")
 
-        self.places: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}
-        for path in (self.folder / file for file in files):
-            with _open(path) as shard:
-                for stored in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                    name = canonical(stored)
-                    if is_skipped(name, kept_layers, mtp):
-                        continue
-                    if name in self.places:
-                        raise ValueError(f"{stored} is in both {self.places[name][0]} and {path}")
-                    header = shard.get_slice(stored)
-                    self.places[name] = path, stored
-                    self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
+        self.tensors: dict[str, Tensor] = {}
+        for tensor in (tensor for file in files for tensor in list_tensors(self.folder / file)):
+            if is_skipped(name := canonical(tensor.name), kept_layers, mtp):
+                continue
+            if name in self.tensors:
+                raise ValueError(f"{tensor.name} is in both {self.tensors[name].path} and {tensor.path}")
+            self.tensors[name] = tensor
 
     def read(
-        self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell = spellings
-    ) -> dict[str, jax.Array]:
-        """Builds each wanted parameter on the device. The host holds one matrix at a time."""
-        plan = self._plan(wanted, config, spell)
+        self,
+        wanted: Mapping[str, jax.ShapeDtypeStruct],
+        config: ModelConfig,
+        spell: Spell = spellings,
+        mesh: Mesh | None = None,
+    ) -> dict[str, Any]:
+        """Builds each wanted parameter on its devices, quantized if it is stored so.
+
+        The host holds one array at a time, and of that only what this process's devices get.
+        """
+        recipes = self._plan(wanted, config, spell)
+        likes = {name: in_format(name, wanted[name], way and way.format) for name, (_, way) in recipes.items()}
+        places = {name: checked_placement(name, x, config, mesh) if mesh else Placement() for name, x in likes.items()}
         arrays = {}
-        for name in track(
-            plan, "Loading", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-        ):
-            matrices = [jax.device_put(x).block_until_ready() for piece in plan[name] for x in self.matrices(piece)]
-            arrays[name] = _join(matrices, wanted[name].shape, wanted[name].dtype).block_until_ready()
+        with loading(likes) as advance:
+            for name, like in likes.items():
+                arrays[name] = self._parameter(recipes[name], like, places[name], mesh)
+                advance(like)
         return arrays
 
-    def _plan(self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell) -> dict[str, Pieces]:
+    def _parameter(self, recipe: _Recipe, like: Any, where: Placement, mesh: Mesh | None) -> Any:
+        pieces, spelling = recipe
+
+        def joined(suffix: str, like: Any) -> jax.Array:
+            tensors = [self.tensors[name + suffix] for name in pieces]
+            return stream(functools.partial(read_rows, tensors, dtype=like.dtype), like, where, mesh)
+
+        if spelling is None:
+            return joined("", like)
+        codes, scales = joined(spelling.codes, like.codes), joined(spelling.scales, like.scales)
+        if spelling.row_scales is None:
+            return pk.Quantized(codes, scales)
+        factors = np.float32([self.tensors[name + spelling.row_scales].read().item() for name in pieces])
+        repeats = [math.prod(shape[:-1]) for shape in pieces.values()]
+        per_row = np.repeat(1 / factors if spelling.divides else factors, repeats).reshape(like.row_scales.shape)
+        return pk.Quantized(codes, scales, spread(per_row, where, mesh))
+
+    def _plan(
+        self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell
+    ) -> dict[str, _Recipe]:
         """Picks each parameter's tensors from the headers, so that every mismatch is reported before any is read."""
-        plan = {
-            name: max(spell(name, like.shape, config), key=lambda pieces: len(pieces.keys() & self.shapes.keys()))
-            for name, like in wanted.items()
-        }
-        expected = {name: shape for pieces in plan.values() for name, shape in pieces.items()}
-        problems = []
-        for name, shape in expected.items():
-            if name not in self.shapes:
+        recipes, expected, problems = {}, {}, []
+        for name, like in wanted.items():
+            pieces = max(spell(name, like.shape, config), key=lambda way: sum(map(self._holds, way)))
+            ways = {piece: spelling_of(piece, self.tensors) for piece in pieces}
+            spelling = next(filter(None, ways.values()), None)
+            if spelling and not can_be_quantized(name):
+                problems.append(f"{next(iter(pieces))} is quantized, which only a layer's projections may be")
+            # Fused tensors share one format, so a piece in another shows up below, as scales that are missing.
+            for piece, shape in pieces.items():
+                expected |= _stored_as(piece, shape, spelling)
+            recipes[name] = _Recipe(pieces, spelling)
+        for name, (shape, dtypes) in expected.items():
+            if (tensor := self.tensors.get(name)) is None:
                 problems.append(f"{name} is missing")
-            elif self.dtypes[name] not in _FLOATS:
-                problems.append(f"{self.places[name][1]} is {self.dtypes[name]}, not one of {', '.join(_FLOATS)}")
-            elif self.shapes[name] != shape:
-                problems.append(f"{self.places[name][1]} has shape {self.shapes[name]}, not {shape}")
-        problems += [f"{stored} is unexpected" for name, (_, stored) in self.places.items() if name not in expected]
+            elif tensor.dtype not in dtypes:
+                problems.append(f"{tensor.name} is {tensor.dtype}, not {' or '.join(dtypes)}")
+            elif tensor.shape != shape and (shape, tensor.shape) != ((), (1,)):
+                problems.append(f"{tensor.name} has shape {tensor.shape}, not {shape}")
+        problems += [f"{tensor.name} is unexpected" for name, tensor in self.tensors.items() if name not in expected]
         if problems:
             more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
             raise ValueError(f"the tensors in {self.folder} do not match its config: {'; '.join(problems[:8])}{more}")
-        return plan
+        return recipes
 
-    def matrices(self, name: str) -> Iterator[np.ndarray]:
-        """A tensor, or each expert of a stacked one, which at full size is 9 GiB."""
-        path, stored = self.places[name]
-        with _open(path) as shard:
-            if len(self.shapes[name]) < 3:
-                yield shard.get_tensor(stored)
-            else:
-                stack = shard.get_slice(stored)
-                yield from (stack[expert] for expert in range(self.shapes[name][0]))
+    def _holds(self, piece: str) -> bool:
+        return piece in self.tensors or spelling_of(piece, self.tensors) is not None
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="numpy")
-    except (OSError, SafetensorError) as error:
-        raise unreadable(path, error) from error
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _join(matrices: list[jax.Array], shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    return jnp.concatenate([matrix.astype(dtype) for matrix in matrices]).reshape(shape)
+def _stored_as(piece: str, shape: Shape, spelling: Spelling | None) -> dict[str, tuple[Shape, tuple[str, ...]]]:
+    """The name, shape and possible dtypes of each tensor that holds a piece."""
+    if spelling is None:
+        return {piece: (shape, _FLOATS)}
+    like = in_format(piece, jax.ShapeDtypeStruct(shape, np.float32), spelling.format)
+    tensors = {
+        piece + suffix: (x.shape, tuple(name for name, dtype in DTYPES.items() if dtype == x.dtype))
+        for suffix, x in ((spelling.codes, like.codes), (spelling.scales, like.scales))
+    }
+    return tensors | ({piece + spelling.row_scales: ((), _FLOATS)} if spelling.row_scales else {})

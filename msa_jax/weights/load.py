@@ -1,15 +1,19 @@
 """Loads a model from any source, in either format."""
 
 import dataclasses
+from collections.abc import Callable
 
 from jax.typing import DTypeLike
 
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
+from msa_jax.sharding import Mesh, check_mesh
+from msa_jax.weights.formats import declared_formats
 from msa_jax.weights.hugging_face import CONFIG_FILES, Shards, read_config, stored_mtp_modules
 from msa_jax.weights.parameters import abstract_model, fill, parameters
+from msa_jax.weights.placing import set_mesh
 from msa_jax.weights.saved import MANIFEST, Manifest, restore
-from msa_jax.weights.sources import Source, resolve
+from msa_jax.weights.sources import Source, read_json, resolve
 
 
 def load_config(source: Source) -> ModelConfig:
@@ -26,31 +30,43 @@ def load_model(
     num_layers: int | None = None,
     *,
     mtp: bool = True,
+    mesh: Mesh | None = None,
 ) -> Transformer:
     """Loads a Hugging Face checkpoint, or one that `save_model` wrote.
 
     Args:
         source: A folder, a Hub id or "tiny-m3".
-        dtype: "float32" or "bfloat16", for weights and activations.
+        dtype: "float32" or "bfloat16", for activations and weights. MXFP8 and NVFP4 weights stay as they are.
         index_dtype: What index queries and keys are rounded to: either of those, or "float8_e4m3fn".
             It follows `dtype` unless given.
         num_layers: Keep only this many layers, from the first on. The others are neither read nor downloaded.
         mtp: Load the MTP modules that the checkpoint holds. A model cut by `num_layers` never has them.
+        mesh: Spread the model over these devices, from `make_mesh`. Each process reads only its own devices' share.
     """
     config = load_config(source)
     if num_layers is not None:
         config = config.first_layers(num_layers)
+    check_mesh(mesh, config)
     modules = count_mtp_modules(source) if mtp and num_layers is None else 0
     model = abstract_model(config, dtype, index_dtype, modules)
     if manifest := read_manifest(source):
-        fill(model, restore(source, manifest, parameters(model)))
-        return model
-    shards = Shards(source, num_layers, mtp=modules > 0)
-    if config.tie_embeddings and "lm_head.weight" in shards.shapes:
-        # As in Transformers, a head that is stored counts for more than the config's word that there is none.
-        model = abstract_model(dataclasses.replace(config, tie_embeddings=False), dtype, index_dtype, modules)
-    fill(model, shards.read(parameters(model), config))
+        arrays = restore(source, manifest, parameters(model), mesh)
+    else:
+        shards = Shards(source, num_layers, mtp=modules > 0)
+        if config.tie_embeddings and "lm_head.weight" in shards.tensors:
+            # As in Transformers, a head that is stored counts for more than the config's word that there is none.
+            model = abstract_model(dataclasses.replace(config, tie_embeddings=False), dtype, index_dtype, modules)
+        arrays = shards.read(parameters(model), config, mesh=mesh)
+    fill(model, arrays)
+    set_mesh(model, mesh)
     return model
+
+
+def stored_formats(source: Source) -> Callable[[str], str | None]:
+    """Each parameter's quantized format, or None, by the word of the manifest or the config. No weights are read."""
+    if manifest := read_manifest(source):
+        return manifest.quantized.get
+    return declared_formats(read_json(resolve(source, CONFIG_FILES) / "config.json")).of
 
 
 def count_mtp_modules(source: Source) -> int:
@@ -73,4 +89,5 @@ def stored_dtype(source: Source, num_layers: int | None = None) -> str:
     """The narrowest model dtype that holds the checkpoint's embedding exactly."""
     if manifest := read_manifest(source):
         return manifest.dtype
-    return "bfloat16" if Shards(source, num_layers).dtypes.get("embed_tokens.weight") == "BF16" else "float32"
+    embedding = Shards(source, num_layers).tensors.get("embed_tokens.weight")
+    return "bfloat16" if embedding and embedding.dtype == "BF16" else "float32"

@@ -18,7 +18,9 @@ _RENAMES = (
     (r"\.mlp\.gate\.e_score_correction_bias", ".mlp.e_score_correction_bias"),
     (r"\.indexer\.", ".index_"),
 )
-_NOT_TEXT_MODEL = re.compile(r"(vision_tower|multi_modal_projector|patch_merge_mlp|mtp)\.|.*rotary_emb\.inv_freq$")
+_NOT_TEXT_MODEL = re.compile(r"(vision_tower|multi_modal_projector|patch_merge_mlp|mtp)\.")
+# Input scales serve only to quantize activations, which stay in the model's dtype here.
+_UNUSED = ("rotary_emb.inv_freq", ".input_scale", ".input_global_scale")
 
 _OUTSIDE_LAYERS = {"embed.weight": "embed_tokens.weight", "norm.weight": "norm.weight", "head.weight": "lm_head.weight"}
 _IN_A_LAYER = {
@@ -59,6 +61,8 @@ def is_skipped(name: str, kept_layers: int | None, mtp: bool = False) -> bool:
 
     MTP modules count as outside unless `mtp`.
     """
+    if name.endswith(_UNUSED):
+        return True
     if mtp and name.startswith("mtp.layers."):
         return False
     layer = re.match(r"layers\.(\d+)\.", name)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -24,8 +23,8 @@ def parameters(model: nnx.Module) -> dict[str, Any]:
     return {name: variable.get_value() for name, variable in _variables(model).items()}
 
 
-def fill(model: nnx.Module, arrays: Mapping[str, jax.Array]) -> None:
-    """Gives every parameter of `model` its array."""
+def fill(model: nnx.Module, arrays: Mapping[str, Any]) -> None:
+    """Gives every parameter of `model` its array, or its `pk.Quantized`."""
     for name, variable in _variables(model).items():
         variable.set_value(arrays[name])
 

@@ -1,0 +1,138 @@
+"""The mesh, and which part of each parameter a device holds.
+
+A sharded model runs under one `shard_map`, so its modules see their own device's share and name every collective:
+
+- `model` splits attention by heads, MLPs by width and the vocabulary by rows. Partial results are summed over it.
+- `data` splits the requests. Each rank has its own cache, so no page ever crosses devices.
+- Routed experts are spread over both axes. Tokens travel to them, and they never move.
+"""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from msa_jax.config import ModelConfig
+
+DATA, MODEL = AXES = ("data", "model")
+
+type Mesh = jax.sharding.Mesh | AbstractMesh
+
+
+def make_mesh(data: int = 1, model: int | None = None) -> jax.sharding.Mesh:
+    """A mesh of `data` × `model` devices, over all processes. By default `model` takes all that `data` leaves."""
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    _check_size("data", data)
+    model = max(len(devices) // data, 1) if model is None else model
+    _check_size("model", model)
+    # A process with no device in the mesh could not read a step's results.
+    if data * model > len(devices) or (jax.process_count() > 1 and data * model < len(devices)):
+        raise ValueError(f"data={data} and model={model} make {data * model} devices; there are {len(devices)}")
+    # `model` varies fastest, which keeps its frequent sums within a host.
+    return jax.sharding.Mesh(np.reshape(np.array(devices[: data * model]), (data, model)), AXES)
+
+
+def planned_mesh(data: int, model: int) -> AbstractMesh:
+    """A mesh's shape without its devices, which is enough to size and to lower a step."""
+    _check_size("data", data)
+    _check_size("model", model)
+    return AbstractMesh((data, model), AXES)
+
+
+def _check_size(name: str, size: Any) -> None:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+        raise ValueError(f"{name}={size!r} must be an integer of at least 1")
+
+
+def axis_size(mesh: Mesh | None, axis: str) -> int:
+    return 1 if mesh is None else mesh.shape[axis]
+
+
+def check_mesh(mesh: Mesh | None, config: ModelConfig) -> None:
+    """Refuses a mesh that does not divide the model."""
+    if mesh is None:
+        return
+    if not isinstance(mesh, jax.sharding.Mesh | AbstractMesh) or mesh.axis_names != AXES:
+        raise ValueError(f"mesh={mesh!r:.80} must have the axes {AXES}, as make_mesh gives")
+    ranks, groups, moe = mesh.shape[MODEL], config.num_kv_heads, any(config.moe_layers)
+    widths = ["num_heads"] + ["dense_width"] * (not all(config.moe_layers)) + ["shared_width"] * moe
+    for name in widths:
+        if getattr(config, name) % ranks:
+            raise ValueError(f"mesh has model={ranks}, which must divide {name}={getattr(config, name)}")
+    if groups % ranks and ranks % groups:
+        raise ValueError(f"mesh has model={ranks}, which must divide num_kv_heads={groups} or be a multiple of it")
+    if moe and config.num_experts % mesh.size:
+        raise ValueError(f"mesh has {mesh.size} devices, which must divide num_experts={config.num_experts}")
+
+
+def local_heads(config: ModelConfig, mesh: Mesh | None) -> ModelConfig:
+    """`config` with one device's heads. Where `model` exceeds the groups, several devices hold copies of each group."""
+    ranks = axis_size(mesh, MODEL)
+    return dataclasses.replace(
+        config, num_heads=config.num_heads // ranks, num_kv_heads=max(config.num_kv_heads // ranks, 1)
+    )
+
+
+def sum_shares(x: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """Adds up the partial results of the `model` axis."""
+    return x if mesh is None else lax.psum(x, MODEL)
+
+
+def from_each_process(number: int, mesh: Mesh | None) -> list[int]:
+    """What each process that shares `mesh` passes."""
+    if mesh is None or jax.process_count() == 1:
+        return [number]
+    # JAX would cut a 64-bit integer to 32.
+    return multihost_utils.process_allgather(np.int64([number]).view(np.int32)).view(np.int64).ravel().tolist()
+
+
+class Placement(NamedTuple):
+    """Where a parameter `[..., out, in]` lies on the mesh."""
+
+    spec: P = P()
+    rows: np.ndarray | None = None
+    """The original row in each stored row. A fused projection is stored rank by rank, so that an even cut gives each
+    rank its part of every projection. Rows that several ranks need are repeated."""
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.rows is None else (len(self.rows), *shape[1:])
+
+    def sharding(self, mesh: Mesh, ndim: int) -> NamedSharding:
+        """Of the parameter, or of one array of a quantized one."""
+        return NamedSharding(mesh, P(*tuple(self.spec)[:ndim]))
+
+
+def placement(parameter: str, shape: tuple[int, ...], config: ModelConfig, mesh: Mesh) -> Placement:
+    """The one table from parameters to the mesh. What it does not list is copied to every device."""
+    ranks, heads, groups = mesh.shape[MODEL], config.num_heads, config.num_kv_heads
+
+    def fused(*projections: tuple[int, int]) -> Placement:
+        """Each projection is a count of units, such as heads, and the rows in one."""
+        shares, start = [], 0
+        for count, size in projections:
+            first_units = np.arange(ranks)[:, None] * count // ranks
+            shares.append(start + first_units * size + np.arange(max(count // ranks, 1) * size))
+            start += count * size
+        return Placement(P(MODEL), np.concatenate(shares, axis=1).ravel() if ranks > 1 else None)
+
+    match parameter.split("."):
+        case ["embed" | "head", "weight"]:
+            padding = -shape[0] % ranks
+            return Placement(P(MODEL), np.arange(shape[0] + padding) % shape[0] if padding else None)
+        case [*_, "qkv", "weight"]:
+            return fused((heads, config.head_dim), (groups, config.head_dim), (groups, config.head_dim))
+        case [*_, "index_qk", "weight"]:
+            return fused((groups, config.index_dim), (1, config.index_dim))
+        case [*_, "gate_up", "weight"]:
+            return fused((shape[0] // 2, 1), (shape[0] // 2, 1))
+        case [*_, "out" | "down", "weight"]:
+            return Placement(P(None, MODEL))
+        case [*_, "gate_up" | "down"]:
+            return Placement(P(AXES))
+    return Placement()

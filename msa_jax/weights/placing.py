@@ -1,0 +1,97 @@
+"""Puts parameters on a mesh as `sharding.placement` says, and takes them off it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from msa_jax.config import ModelConfig
+from msa_jax.model import Transformer
+from msa_jax.sharding import MODEL, Mesh, Placement, check_mesh, placement
+from msa_jax.weights.formats import format_of, group_size
+from msa_jax.weights.parameters import fill, parameters
+
+type Reader = Callable[[np.ndarray, slice], np.ndarray]
+"""Gives those rows and columns of an array whose leading axes are flattened into rows."""
+
+
+def checked_placement(name: str, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:
+    where, ranks = placement(name, weight.shape, config, mesh), mesh.shape[MODEL]
+    if (format := format_of(weight)) and where.spec == P(None, MODEL) and weight.shape[1] // ranks % group_size(format):
+        raise ValueError(
+            f"mesh has model={ranks}, which leaves each device {weight.shape[1] // ranks} columns of {name}; "
+            f"{format} needs a multiple of {group_size(format)}"
+        )
+    return where
+
+
+def placed_like(like: Any, where: Placement, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(where.stored_shape(like.shape), like.dtype, sharding=where.sharding(mesh, like.ndim))
+
+
+def stream(read: Reader, like: jax.ShapeDtypeStruct, where: Placement, mesh: Mesh | None) -> jax.Array:
+    """Builds an array from only the parts that this process's devices hold, reading each part once."""
+    numbered = np.arange(like.size // like.shape[-1]).reshape(like.shape[:-1])
+    numbered = numbered if where.rows is None else numbered[where.rows]
+
+    @functools.cache
+    def part(index: tuple[slice, ...]) -> np.ndarray:
+        rows = numbered[index[:-1]]
+        return read(rows.ravel(), index[-1]).reshape(*rows.shape, -1)
+
+    if mesh is None:
+        return jax.device_put(part((slice(None),) * like.ndim)).block_until_ready()
+    target = placed_like(like, where, mesh)
+    return jax.make_array_from_callback(target.shape, target.sharding, part).block_until_ready()
+
+
+def spread(x: np.ndarray, where: Placement, mesh: Mesh | None) -> jax.Array:
+    """A small array that every process holds whole."""
+    if mesh is None:
+        return jax.device_put(x)
+    x = x if where.rows is None else x[where.rows]
+    return jax.make_array_from_callback(x.shape, where.sharding(mesh, x.ndim), x.__getitem__)
+
+
+def place(x: Any, where: Placement, mesh: Mesh) -> Any:
+    """One whole array, or only its shape, as it lies on the mesh."""
+    target = placed_like(x, where, mesh)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return target
+    if where.rows is None:
+        return jax.device_put(x, target.sharding)
+    return _take_rows(target.sharding)(jax.device_put(x, NamedSharding(mesh, P())), where.rows)
+
+
+@functools.cache
+def _take_rows(sharding: NamedSharding) -> Callable[[jax.Array, np.ndarray], jax.Array]:
+    return jax.jit(lambda x, rows: x[rows], out_shardings=sharding)
+
+
+def unplace(x: jax.Array, where: Placement) -> Any:
+    """The inverse of `place`. Rows are put back in order on the host, since the devices may be full."""
+    return x if where.rows is None else np.asarray(x)[np.unique(where.rows, return_index=True)[1]]
+
+
+def set_mesh(model: Transformer, mesh: Mesh | None) -> None:
+    """Tells the modules that their parameters are shares."""
+    if mesh is not None:
+        model.set_attributes(mesh=mesh, raise_if_not_found=False)
+
+
+def shard_model(model: Transformer, mesh: Mesh) -> Transformer:
+    """A copy of an unsharded model, loaded or abstract, on `mesh`."""
+    check_mesh(mesh, model.config)
+    arrays = {}
+    for name, weight in parameters(model).items():
+        where = checked_placement(name, weight, model.config, mesh)
+        arrays[name] = jax.tree.map(functools.partial(place, where=where, mesh=mesh), weight)
+    sharded = nnx.clone(model)
+    fill(sharded, arrays)
+    set_mesh(sharded, mesh)
+    return sharded
