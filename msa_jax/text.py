@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 type Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Any
 """Text, chat messages, or token ids in a list or an array."""
 
@@ -61,7 +63,7 @@ class Codec:
 
     def _render(self, messages: Sequence[Any]) -> str:
         self.require_tokenizer("a chat")
-        if not self.tokenizer.chat_template:
+        if not (template := self.tokenizer.chat_template):
             raise ValueError("it is a chat, and this model has no chat template; use text or token ids")
         for index, message in enumerate(messages):
             if not (
@@ -70,6 +72,9 @@ class Codec:
                 and (isinstance(message.get("content"), str) or message.get("tool_calls"))
             ):
                 raise ValueError(f'message {index} is {reprlib.repr(message)}; it needs "role" and "content" strings')
+            # Templates skip a message whose role they do not know, and say nothing.
+            if (role := message["role"]) not in _ROLES and not any(q + role + q in str(template) for q in "'\""):
+                raise ValueError(f"message {index} has the role {role!r:.40}; the usual ones are {', '.join(_ROLES)}")
         try:
             return self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
         except (jinja2.TemplateError, TypeError) as error:

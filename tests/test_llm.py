@@ -179,6 +179,7 @@ def test_a_completion_ends_at_max_len():
         (None, "it is None"),
         (b"bytes", "it is b'bytes'"),
         ([{"role": "user"}], "message 0 is"),
+        ([{"role": "User", "content": "Hi"}], "message 0 has the role 'User'"),
     ],
 )
 def test_a_bad_prompt_is_named_before_anything_runs(bad, message):

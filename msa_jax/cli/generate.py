@@ -109,7 +109,7 @@ def _run_prompts(llm: "LLM", prompts: list[Any], params: SamplingParams, as_json
         for index in range(len(prompts)):
             samples = completions[index * params.n : (index + 1) * params.n]
             if as_json:
-                print(json.dumps({"id": index + 1} | as_record(samples), ensure_ascii=False))
+                print(json.dumps({"id": index + 1} | as_record(samples)))
             else:
                 for sample in samples:
                     _say(f"--- prompt {index + 1}" + (f", sample {sample.sample_index + 1}" if params.n > 1 else ""))

@@ -41,6 +41,8 @@ def survey(path: Path) -> tuple[int, str]:
             raise ValueError(f"--input {path} is not JSON Lines: each line must hold one whole JSON object")
         count += 1
         digest.update(b"%d %s\n" % (number, line))
+    if count == 0:
+        raise ValueError(f"--input {path} is empty")
     return count, digest.hexdigest()
 
 

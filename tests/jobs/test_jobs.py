@@ -92,7 +92,8 @@ def test_a_bad_line_spoils_only_itself(job):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(CLEAN.encode("utf-16"), "UTF-16"), (json.dumps(LINES, indent=1), "not JSON Lines")]
+    ("content", "message"),
+    [(CLEAN.encode("utf-16"), "UTF-16"), (json.dumps(LINES, indent=1), "not JSON Lines"), ("\n", "empty")],
 )
 def test_a_file_of_another_kind_is_refused_whole(job, content, message):
     with pytest.raises(ValueError, match=message):
