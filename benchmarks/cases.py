@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 K = 1024
 PAGE, DIM, HEADS, TOP_K = 128, 128, 16, 16
 POOL_PAGES = 65536
@@ -37,6 +39,18 @@ class Case:
     def calls(self) -> int:
         """In one timed program, each with a page table of its own, so that no call finds its pages in L2."""
         return 32 if self.decode else 2
+
+    def skewed_selection(self) -> np.ndarray:
+        """Every row takes the first block, and most of the blocks that the rest of its 64-token stretch takes."""
+        rng, block, out = np.random.default_rng(0), np.arange(self.width), []
+        for context in self.contexts:
+            for start in range(context - self.q_len, context, 64):
+                own = np.arange(start, min(start + 64, context))[:, None, None] // PAGE
+                shape = (len(own), self.groups, self.width)
+                scores = rng.normal(size=shape[1:]) + 0.15 * rng.standard_normal(shape, np.float32)
+                scores = np.where((block == 0) | (block == own), np.inf, np.where(block < own, scores, -np.inf))
+                out.append(np.sort(np.argpartition(-scores, TOP_K)[..., :TOP_K]))
+        return np.concatenate(out).astype(np.int32)
 
     def floor(self, kv_bytes: int = 1) -> float:
         """Microseconds: the bytes read in decode, the arithmetic in prefill."""

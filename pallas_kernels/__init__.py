@@ -1,6 +1,7 @@
 """The operations of MiniMax Sparse Attention over a paged cache: arrays in, arrays out."""
 
 from pallas_kernels.attention import dense_attention, sparse_attention
+from pallas_kernels.attention.policy import set_prefill_threshold
 from pallas_kernels.cache import Cache, copy_pages, init_cache, read_pages
 from pallas_kernels.dispatch import Backend, explain
 from pallas_kernels.experts import expert_mlp, linear, swiglu
@@ -27,6 +28,7 @@ __all__ = [
     "rope_table",
     "rotate_and_append",
     "select_blocks",
+    "set_prefill_threshold",
     "sparse_attention",
     "swiglu",
 ]

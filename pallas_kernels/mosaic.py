@@ -23,7 +23,7 @@ PAGE = 128
 DIM = 128
 WGMMA_ROWS = 64
 WGMMA = plgpu.Layout.WGMMA
-TUNE: dict = {}
+LOG2_E = math.log2(math.e)
 
 
 def launch(
@@ -144,9 +144,6 @@ def rem(x: jax.Array, y: int | jax.Array) -> jax.Array:
     return lax.rem(x, jnp.asarray(y, x.dtype))
 
 
-def multiprocessors() -> int:
-    """How many the default GPU has. Without a GPU, a small number keeps the interpreter's grids short."""
-    return getattr(jax.devices()[0], "core_count", None) or TUNE.get("sms", 2)
-
-
-LOG2_E = math.log2(math.e)
+def multiprocessors(interpret: bool = False) -> int:
+    """How many the default GPU has, or an H100 if there is none. A small number keeps the interpreter's grids short."""
+    return 2 if interpret else getattr(jax.devices()[0], "core_count", 132)

@@ -14,5 +14,9 @@ def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     # XLA's CPU back end lacks several of the mixed-precision products.
     dtype = jnp.bfloat16 if narrow and jax.default_backend() != "cpu" else jnp.float32
     return jnp.einsum(
-        subscripts, a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+        subscripts,
+        a.astype(dtype),
+        b.astype(dtype),
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=jnp.float32,
     )

@@ -1,3 +1,8 @@
+import os
+
+# The interpreter blocks one of XLA's threads for each warpgroup, and deadlocks if there are only as many as cores.
+os.environ.setdefault("PJRT_NPROC", "8")
+
 import jax
 import pytest
 

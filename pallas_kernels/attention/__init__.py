@@ -51,7 +51,8 @@ def _attention(
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
-    plan = policy.plan(len(q), cache.num_kv_heads, spans.max_q_len, None if blocks is None else blocks.shape[2])
+    top_k = None if blocks is None else blocks.shape[2]
+    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=backend == "interpret")
     triton = triton_launch.attention_objection(q, cache, blocks)
     backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason, triton=triton)
     if backend == "reference":
@@ -61,4 +62,5 @@ def _attention(
         from pallas_kernels.attention import sparse_triton
 
         return sparse_triton.attention(q, cache, blocks, spans, scale=scale)
-    return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=backend == "interpret")
+    interpret = backend == "interpret"
+    return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)

@@ -28,7 +28,7 @@ def objection(q: jax.Array, cache: Cache) -> str | None:
 def attention(
     q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, *, scale: float, splits: int, interpret: bool
 ) -> jax.Array:
-    """`splits` of 0 takes the prefill kernel. Groups of fewer than 16 heads are padded."""
+    """`splits` of 0 takes the prefill kernels. Groups of fewer than 16 heads are padded."""
     pairs = q.reshape(len(q) * cache.num_kv_heads, -1, DIM)
     heads = pairs.shape[1]
     pairs = jnp.pad(pairs, ((0, 0), (0, HEADS - heads), (0, 0)))

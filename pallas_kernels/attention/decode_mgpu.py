@@ -15,7 +15,7 @@ from pallas_kernels.attention import tiles_mgpu as steps
 from pallas_kernels.attention.merge_mgpu import merge
 from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST
 from pallas_kernels.cache import FP8, Cache, in_pool
-from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
 
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
@@ -64,11 +64,12 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
     groups, size = cache.num_kv_heads, min(spans.max_q_len, 2)
     rows, width = len(q) // groups, spans.page_table.shape[1]
     tiles = live_tiles(spans, rows, PAGE, size)
-    wanted = TUNE.get("dense_ctas", 2) * mosaic.multiprocessors()
-    splits = max(min(8 * wanted // (len(tiles.row) * groups), wanted // groups, width), 2)
+    wave = 2 * mosaic.multiprocessors(interpret)
+    # Several waves, so that one long request among short ones still fills the GPU. The cuts follow a request's own
+    # length alone, which keeps its rounding independent of its neighbours.
+    splits = max(min(8 * wave // (len(tiles.row) * groups), wave // groups, width), 2)
     lengths = jnp.where(tiles.count > 0, pl.cdiv(tiles.position + tiles.count, PAGE), 0)
-    cuts = jnp.clip(lengths * wanted // jnp.maximum(lengths.sum() * groups, 1), 1, splits)
-    share = jnp.maximum(pl.cdiv(lengths, cuts), 1)
+    share = jnp.maximum(pl.cdiv(lengths, splits), min(pl.cdiv(len(tiles.row) * groups, 16), 8))
     fields = jnp.stack([tiles.request, tiles.row, tiles.position, tiles.count, lengths, share], axis=1)
 
     def plan(fields_ref: Ref, tile: jax.Array, group: jax.Array, split: jax.Array) -> Work:
@@ -94,17 +95,17 @@ def _attend(
     """`[T * G, HEADS, DIM]` -> the partial outputs and log-sum-exps of each split.
 
     Grid: splits, tiles of `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
-    are transposed: keys are the rows and heads the columns. No arithmetic is spent on padding, and an E4M3 page,
-    being the left operand, is widened in registers on its way in.
+    are transposed: keys are the rows and heads the columns, and no arithmetic is spent on padding. K and V each have
+    one buffer, refilled as soon as it is read; the blocks that share a multiprocessor keep memory busy between them.
+    E4M3 is widened to float16: K in registers, and V through shared memory, from which WGMMA can transpose it.
     """
     (num_tiles, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
-    stages = TUNE.get("decode_stages", 1)
     shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
-    p_dtype = steps.value_dtype(cache.kv_dtype)
+    dtype = steps.value_dtype(cache.kv_dtype)
 
     def kernel(
         plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        *, wide_smem: Ref = None, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, k_ready: Ref, v_ready: Ref,
+        *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, wide_smem: Ref = None, k_ready: Ref, v_ready: Ref,
     ) -> None:  # fmt: skip
         group, split = lax.axis_index("group"), lax.axis_index("split")
         work = plan(plan_refs, lax.axis_index("tile"), group, split)
@@ -117,75 +118,73 @@ def _attend(
             page = table_ref[work.request, jnp.where(wanted, block, 0)]
             return block, jnp.where(wanted & in_pool(page, cache.num_pages), page, -1)
 
-        def fetch(pool_ref: Ref, page: jax.Array, smem: Ref, ready: Ref) -> None:
-            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(pool_ref.at[page, group], smem, ready))
+        def fetch_keys(page: jax.Array) -> None:
+            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(k_ref.at[page, group], k_smem, k_ready))
+
+        def fetch_values(page: jax.Array) -> None:
+            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(v_ref.at[page, group], v_smem, v_ready))
+
+        def attend(factor: jax.Array, block: jax.Array, next_page: jax.Array, state: tuple) -> tuple:
+            top, totals, out = state
+            plgpu.barrier_wait(k_ready)
+            logits = steps.product(
+                mosaic.load(k_smem, WGMMA).astype(dtype) if fp8 else k_smem, q_smem.transpose((1, 0))
+            )
+            limits = work.position - block * PAGE + mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), HEADS)
+            visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
+            logits = jnp.where(visible, logits * factor, -jnp.inf)
+            new_top = jnp.maximum(top, logits.max(axis=0))
+            weights, decay = jnp.exp2(logits - mosaic.spread(new_top, shape, 1)), jnp.exp2(top - new_top)
+            # The sum over keys crosses warps, so all but its first step waits until the end.
+            totals = totals * mosaic.spread(decay, totals.shape, 1) + weights[:WGMMA_ROWS] + weights[WGMMA_ROWS:]
+            p_smem.transpose((1, 0))[...] = plgpu.layout_cast(weights.astype(dtype), TRANSPOSED)
+            plgpu.commit_smem()
+            fetch_keys(next_page)
+
+            plgpu.barrier_wait(v_ready)
+            values = wide_smem if fp8 else v_smem
+            if fp8:
+                values[...] = steps.read_page(v_smem).astype(dtype)
+                plgpu.commit_smem()
+                fetch_values(next_page)
+
+            @pl.when(last - block * PAGE < PAGE - 1)
+            def _() -> None:
+                steps.clear_stale_rows(values, last - block * PAGE + 1)
+                plgpu.commit_smem()
+
+            out *= mosaic.spread(decay, shape, 1)
+            out = steps.accumulate(out, values.transpose((1, 0)), p_smem.transpose((1, 0)))
+            mosaic.sync_warps()  # all are done with the values and the weights
+            if not fp8:
+                fetch_values(next_page)
+            return new_top, totals, out
 
         def step(factor: jax.Array, i: jax.Array, carry: tuple) -> tuple:
-            state, ((block, page), *ahead) = carry
-            slot, upcoming = mosaic.rem(i, stages), locate(i + stages)
-            keys, values = k_smem.at[slot], v_smem.at[slot]
+            state, (block, page) = carry
+            next_block, next_page = locate(i + 1)
 
-            def refill_keys() -> None:
-                fetch(k_ref, upcoming[1], keys, k_ready.at[slot])
-
-            def refill_values() -> None:
-                fetch(v_ref, upcoming[1], values, v_ready.at[slot])
-
-            def attend(top: jax.Array, totals: jax.Array, out: jax.Array) -> tuple:
-                plgpu.barrier_wait(k_ready.at[slot])
-                a = mosaic.load(keys, WGMMA).astype(jnp.float16) if fp8 else keys
-                logits = steps.product(a, q_smem.transpose((1, 0)))
-                limits = work.position - block * PAGE + mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), HEADS)
-                visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
-                logits = jnp.where(visible, logits * factor, -jnp.inf)
-                new_top = jnp.maximum(top, logits.max(axis=0))
-                weights = jnp.exp2(logits - mosaic.spread(new_top, shape, 1))
-                decay = jnp.exp2(top - new_top)
-                # The sum over keys crosses warps, so all but its first step waits until the end.
-                totals = totals * mosaic.spread(decay, totals.shape, 1) + weights[:WGMMA_ROWS] + weights[WGMMA_ROWS:]
-                p_smem.transpose((1, 0))[...] = plgpu.layout_cast(weights.astype(p_dtype), TRANSPOSED)
-                plgpu.commit_smem()
-                refill_keys()
-                plgpu.barrier_wait(v_ready.at[slot])
-                if fp8:
-                    wide_smem[...] = steps.read_page(values).astype(p_dtype)
-                    plgpu.commit_smem()
-                    refill_values()
-                wide = wide_smem if fp8 else values
-
-                @pl.when(last - block * PAGE < PAGE - 1)
-                def _() -> None:
-                    steps.clear_stale_rows(wide, last - block * PAGE + 1)
-                    plgpu.commit_smem()
-
-                out = steps.accumulate(out * mosaic.spread(decay, shape, 1), wide.transpose((1, 0)), p_smem.transpose((1, 0)))
-                mosaic.sync_warps()  # all are done with the values and the weights
-                if not fp8:
-                    refill_values()
-                return new_top, totals, out
-
-            def skip(*state: jax.Array) -> tuple:
-                refill_keys()
-                refill_values()
+            def skip(state: tuple) -> tuple:
+                fetch_keys(next_page)
+                fetch_values(next_page)
                 return state
 
-            state = lax.cond(page >= 0, attend, skip, *state)
-            return state, (*ahead, upcoming)
+            state = lax.cond(page >= 0, functools.partial(attend, factor, block, next_page), skip, state)
+            return state, (next_block, next_page)
 
         @pl.when(work.tokens > 0)
         def _() -> None:
-            ahead = tuple(locate(i) for i in range(stages))
+            block, page = locate(0)
             pairs = [(work.row + jnp.minimum(t, work.tokens - 1)) * groups + group for t in range(size)]
-            queries = jnp.concatenate([steps.read_page(q_ref.at[pair], pl.ds(0, HEADS)) for pair in pairs])
-            for slot, (_, page) in enumerate(ahead):
-                fetch(k_ref, page, k_smem.at[slot], k_ready.at[slot])
-                fetch(v_ref, page, v_smem.at[slot], v_ready.at[slot])
+            queries = jnp.concatenate([steps.read_page(q_ref.at[pair]) for pair in pairs])
+            fetch_keys(page)
+            fetch_values(page)
             q_smem[...], unit = _in_float16(queries) if fp8 else (queries, 1.0)
             plgpu.commit_smem()
-            factor = unit * log2_scale
             zeros = mosaic.full(shape, 0, jnp.float32, WGMMA)
             state = mosaic.full(shape[1:], LOWEST, jnp.float32, COLUMNS), zeros[:WGMMA_ROWS], zeros
-            (top, totals, out), _ = lax.fori_loop(0, work.steps, functools.partial(step, factor), (state, ahead))
+            body = functools.partial(step, unit * log2_scale)
+            (top, totals, out), _ = lax.fori_loop(0, work.steps, body, (state, (block, page)))
             total = totals.sum(axis=0)
             out = plgpu.layout_cast(steps.normalise(out, total, 1, cache.v_scale), TRANSPOSED)
             log_sum = top + jnp.log2(total)
@@ -206,13 +205,13 @@ def _attend(
             jax.ShapeDtypeStruct((len(q) * splits, HEADS), jnp.float32),
         ],
         scratch={
-            "q_smem": mosaic.operand((size * HEADS, DIM), p_dtype),
-            "p_smem": mosaic.operand((size * HEADS, PAGE), p_dtype),
-            "k_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
-            "v_smem": mosaic.operand((stages, PAGE, DIM), cache.kv_dtype),
+            "q_smem": mosaic.operand((size * HEADS, DIM), dtype),
+            "p_smem": mosaic.operand((size * HEADS, PAGE), dtype),
+            "k_smem": mosaic.operand((PAGE, DIM), cache.kv_dtype),
+            "v_smem": mosaic.operand((PAGE, DIM), cache.kv_dtype),
             **({"wide_smem": mosaic.operand((PAGE, DIM), jnp.float16)} if fp8 else {}),
-            "k_ready": plgpu.Barrier(num_barriers=stages),
-            "v_ready": plgpu.Barrier(num_barriers=stages),
+            "k_ready": plgpu.Barrier(),
+            "v_ready": plgpu.Barrier(),
         },
         reduces_across_warps=True,
         interpret=interpret,

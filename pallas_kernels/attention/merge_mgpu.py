@@ -27,11 +27,14 @@ def merge(
         pair = lax.axis_index("pair")
         count = counts_ref[pair]
 
+        def locate(i: jax.Array | int) -> list[jax.Array]:
+            slots = [pair * parts + jnp.minimum(i * batch + j, parts - 1) for j in range(batch)]
+            return slots if places_ref is None else [places_ref[slot] for slot in slots]
+
         def add_batch(i: jax.Array, state: tuple) -> tuple:
-            top, total, out = state
-            # A part past the count is stale: read the last live one again, with no weight.
-            slots = [pair * parts + jnp.minimum(i * batch + j, count - 1) for j in range(batch)]
-            slots = slots if places_ref is None else [places_ref[slot] for slot in slots]
+            top, total, out, places = state
+            # A part past the count is stale: read a live one again, with no weight.
+            slots = [jnp.where(i * batch + j < count, place, places[0]) for j, place in enumerate(places)]
             logs = [mosaic.load(log_sums_ref.at[slot], layout.reduce(1)) for slot in slots]
             values = [mosaic.load(partials_ref.at[slot], layout) for slot in slots]
             new_top = functools.reduce(jnp.maximum, logs, top)
@@ -40,11 +43,11 @@ def merge(
             for j, (log, value) in enumerate(zip(logs, values, strict=True)):
                 weight = jnp.where(i * batch + j < count, jnp.exp2(log - new_top), 0.0)
                 total, out = total + weight, out + value.astype(jnp.float32) * mosaic.spread(weight, shape, 0, layout)
-            return new_top, total, out
+            return new_top, total, out, locate(i + 1) if parts > batch else places
 
         top, total = (mosaic.full((HEADS,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
-        state = top, total, mosaic.full(shape, 0, jnp.float32, layout)
-        _, total, out = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
+        state = top, total, mosaic.full(shape, 0, jnp.float32, layout), locate(0)
+        _, total, out, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
         out_ref[pair] = normalise(out, total, 0, layout=layout)
 
     return mosaic.launch(

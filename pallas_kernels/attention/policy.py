@@ -1,24 +1,112 @@
-"""Which attention kernel runs, and over how many blocks a row is split."""
+"""Which attention kernel runs on Hopper, and over how many blocks of the grid a row is split.
 
+The choice rests on the device, the head geometry and the query-head rows: the rows of `q` times its heads.
+"""
+
+import functools
+import json
+import os
+from pathlib import Path
 from typing import NamedTuple
 
+import jax
+
 from pallas_kernels import mosaic
+from pallas_kernels.checks import check_at_least
+
+FORMAT_VERSION = 1
+PREFILL_ROWS = 16384
+"""From this many query-head rows on, sharing pages among a prompt's tokens repays the cost of sorting them."""
+TUNED_TOP_K = 16
+SHIPPED_TABLE = Path(__file__).with_name("dispatch.json")
+
+type Ladder = list[tuple[int, int]]
+"""Rising query-head rows, each with the splits to use from there on."""
+type Table = dict[str, dict[str, Ladder]]
+"""By device kind, then by geometry, as in "64/4"."""
+
+_override: int | None = None
 
 
 class Plan(NamedTuple):
     splits: int
-    """0 for the prefill kernel."""
+    """0 for the prefill kernels."""
     reason: str
 
 
-def plan(rows: int, groups: int, max_q_len: int, top_k: int | None) -> Plan:
-    if "splits" in mosaic.TUNE:
-        return Plan(mosaic.TUNE["splits"], "")
+def set_prefill_threshold(rows: int | None) -> None:
+    """Send sparse attention with `max_q_len` above 32 to the prefill kernels from this many query-head rows on.
+
+    None restores the default, or the environment's `MSA_PREFILL_THRESHOLD`, which is read once. A function that
+    `jax.jit` has already traced keeps its choice.
+    """
+    global _override
+    if rows is not None:
+        check_at_least("set_prefill_threshold", 0, rows=rows)
+    _override = rows
+
+
+def plan(q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | None, *, interpret: bool = False) -> Plan:
+    """`top_k` is None for dense attention."""
+    tokens, heads, _ = q_shape
     if top_k is None:
-        return Plan(int(max_q_len <= 8), "")
-    if max_q_len > 32:
-        return Plan(0, "prefill kernel")
-    splits = 1
-    while splits < top_k and 2 * splits * rows * groups <= 2 * mosaic.multiprocessors():
-        splits *= 2
-    return Plan(min(splits, top_k), "decode kernel")
+        decode = max_q_len <= 8
+        return Plan(int(decode), f"{'decode' if decode else 'prefill'} kernel, as max_q_len is {max_q_len}")
+    rows, threshold = tokens * heads, _environment_threshold() if _override is None else _override
+    if max_q_len > 32 and rows >= threshold:
+        return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
+    ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
+    if ladder and top_k == TUNED_TOP_K:
+        splits, source = rung(ladder, rows), "measured"
+    else:
+        one_wave = 2 * mosaic.multiprocessors(interpret)
+        splits, source = min(max(one_wave // (tokens * groups), 1), top_k), "the default"
+        splits = -(-top_k // -(-top_k // splits))  # no split is left without a block
+    return Plan(splits, f"decode kernel with {splits} splits, {source} for {rows} query-head rows")
+
+
+def rung(ladder: Ladder, rows: int) -> int:
+    return next(splits for start, splits in reversed(ladder) if start <= rows)
+
+
+def table_path() -> Path:
+    """Where `msa tune` saves."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "msa-jax" / "dispatch.json"
+
+
+@functools.cache
+def measured() -> Table:
+    """The table that ships with the package, and over it the user's."""
+    return read_table(SHIPPED_TABLE) | read_table(table_path())
+
+
+def read_table(path: Path) -> Table:
+    if not path.exists():
+        return {}
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"its format version is {saved['format_version']}, and this release reads {FORMAT_VERSION}"
+            )
+        return {
+            device: {geometry: _checked(ladder) for geometry, ladder in ladders.items()}
+            for device, ladders in saved["devices"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is no dispatch table ({error}); delete it and run `msa tune` again") from None
+
+
+def _checked(ladder: list[list[int]]) -> Ladder:
+    rungs = sorted((int(start), int(splits)) for start, splits in ladder)
+    if not rungs or rungs[0][0] != 0 or any(not 1 <= splits <= TUNED_TOP_K for _, splits in rungs):
+        raise ValueError(f"{ladder} must start at 0 rows and give 1 to {TUNED_TOP_K} splits")
+    return rungs
+
+
+@functools.cache
+def _environment_threshold() -> int:
+    text = os.environ.get("MSA_PREFILL_THRESHOLD", "").strip() or str(PREFILL_ROWS)
+    if not text.isdecimal():
+        raise ValueError(f"MSA_PREFILL_THRESHOLD is {text!r}; it must be a whole number of query-head rows")
+    return int(text)

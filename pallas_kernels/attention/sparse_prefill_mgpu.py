@@ -17,14 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
 from pallas_kernels.attention.merge_mgpu import merge
-from pallas_kernels.attention.tiles_mgpu import HEADS
+from pallas_kernels.attention.tiles_mgpu import HEADS, TOKENS
 from pallas_kernels.cache import FP8, Cache, in_pool
-from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows
 
-TOKENS = WGMMA_ROWS // HEADS
 MOST_CHOICES = 2**19
 """At a time. Their partial outputs take 2 GiB."""
+STRETCH = 128
+"""The choices of one block of the grid."""
 UNUSED = 2**31 - 1
 """The key of a choice that reads nothing. It sorts last."""
 
@@ -48,8 +49,8 @@ def late_rows(
     rows, groups, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
     position = jnp.where(position >= start, position, -1)
-    # Rows are taken in runs whose queries stay in L2, unless that would leave too few choices for each page.
-    run = TUNE.get("run", 2048) << (position.max() > 1500 * PAGE).astype(int) << 3 * (position.max() > 3000 * PAGE)
+    # Rows are sorted in runs whose queries stay in L2. Each run reads the pages anew, so long contexts get longer runs.
+    run = jnp.where(position.max() < 64 * 1024, 2048, jnp.where(position.max() < 256 * 1024, 4096, MOST_CHOICES))
 
     def attend(args: tuple[jax.Array, ...]) -> jax.Array:
         q, blocks, request, position = args
@@ -86,12 +87,14 @@ def _sort_by_page(
 def _attend(
     q: jax.Array, cache: Cache, keys: jax.Array, choices: jax.Array, top_k: int, scale: float, interpret: bool
 ) -> list[jax.Array]:
-    """Grid: one block for each stretch of the sorted choices, so a page that every token chose is no bottleneck.
+    """Returns the partial outputs and their log-sum-exps, both in sorted order, and each slot's place in that order.
 
-    A block walks its stretch in tiles of four tokens. It gathers their queries by TMA, a tile ahead, and changes the
-    page in shared memory when the key changes. Two blocks share a multiprocessor and fill each other's waits.
+    Grid: one block for each stretch of the sorted choices, so a page that every token chose is no bottleneck. A block
+    walks its stretch in tiles of four tokens. It gathers their queries by TMA, two tiles ahead, and changes the page
+    in shared memory when the key changes. Copies are issued while the tensor cores work. Shared memory is spent to
+    the last kilobyte that lets two blocks share a multiprocessor and fill each other's waits.
     """
-    groups, fp8, stretch = cache.num_kv_heads, cache.kv_dtype == FP8, TUNE.get("stretch", 128)
+    groups, fp8 = cache.num_kv_heads, cache.kv_dtype == FP8
     shape, log2_scale = (WGMMA_ROWS, PAGE), scale * cache.k_scale * mosaic.LOG2_E
     v_dtype = steps.value_dtype(cache.kv_dtype)
 
@@ -99,8 +102,8 @@ def _attend(
         q_ref: Ref, k_ref: Ref, v_ref: Ref, keys_ref: Ref, choices_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
         places_ref: Ref, q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, q_ready: Ref, page_ready: Ref,
     ) -> None:  # fmt: skip
-        begin = lax.axis_index("stretch") * stretch
-        end = jnp.minimum(begin + stretch, len(keys))
+        begin = lax.axis_index("stretch") * STRETCH
+        end = jnp.minimum(begin + STRETCH, len(keys))
 
         def read(start: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
             at = [jnp.minimum(start + t, end - 1) for t in range(TOKENS)]
@@ -122,7 +125,9 @@ def _attend(
             def _() -> None:
                 for t, slot in enumerate(tile.slots):
                     rows = pl.ds(t * HEADS, HEADS)
-                    plgpu.copy_gmem_to_smem(q_ref.at[mosaic.div(slot, top_k)], q_smem.at[buffer, rows], q_ready.at[buffer])
+                    plgpu.copy_gmem_to_smem(
+                        q_ref.at[mosaic.div(slot, top_k)], q_smem.at[buffer, rows], q_ready.at[buffer]
+                    )
 
         def change_page(key: jax.Array, limit: jax.Array) -> None:
             k_page, v_page = page_refs(key)
@@ -139,10 +144,6 @@ def _attend(
             def _() -> None:
                 steps.clear_stale_rows(v_smem, limit + 1)
                 plgpu.commit_smem()
-
-        def mask(logits: jax.Array, limits: list[jax.Array]) -> jax.Array:
-            limit = steps.by_token(limits)
-            return jnp.where(mosaic.iota(shape, 1, WGMMA) <= mosaic.spread(limit, shape, 0), logits, -jnp.inf)
 
         def place_of(tile: Tile) -> jax.Array:
             return tile.start + lax.axis_index("stretch") * TOKENS
@@ -174,7 +175,7 @@ def _attend(
 
             plgpu.barrier_wait(q_ready.at[buffer])
             logits = steps.product(q_smem.at[buffer], k_smem.transpose((1, 0)), during_logits)
-            logits = lax.cond(lowest < PAGE - 1, lambda: mask(logits, tile.limits), lambda: logits)
+            logits = steps.causal(logits, tile.limits, lowest)
             top = logits.max(axis=1) * log2_scale
             weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
             total = weights.sum(axis=1)
@@ -203,8 +204,8 @@ def _attend(
         send(tiles[0])
         plgpu.wait_smem_to_gmem(0)
 
-    stretches = pl.cdiv(len(keys), stretch)
-    out_rows = stretches * (stretch + TOKENS) * HEADS
+    stretches = pl.cdiv(len(keys), STRETCH)
+    out_rows = stretches * (STRETCH + TOKENS) * HEADS
     return mosaic.launch(
         kernel,
         name="msa_sparse_prefill",

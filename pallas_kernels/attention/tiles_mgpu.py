@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.cache import FP8
-from pallas_kernels.mosaic import DIM, PAGE, WGMMA, Ref
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 
 HEADS = 16
 """The query heads of one token and group: the 16 rows of a WGMMA that one warp holds."""
+TOKENS = WGMMA_ROWS // HEADS
 LOWEST = -1e30
 """Where a running maximum starts. Being finite, it turns a wholly masked page into zero weights, not NaN."""
 
@@ -39,7 +41,9 @@ def accumulate(out: jax.Array, a: jax.Array | Ref, b: Ref) -> jax.Array:
     return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(out))
 
 
-def normalise(out: jax.Array, total: jax.Array, axis: int, scale: float = 1.0, layout: mosaic.Layout = WGMMA) -> jax.Array:
+def normalise(
+    out: jax.Array, total: jax.Array, axis: int, scale: float = 1.0, layout: mosaic.Layout = WGMMA
+) -> jax.Array:
     """Divide by the softmax sums, which run along `axis`. An empty softmax gives zeros."""
     inverse = jnp.where(total == 0, 0.0, scale / total)
     return (out * mosaic.spread(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
@@ -54,8 +58,19 @@ def by_token(values: list[jax.Array]) -> jax.Array:
     return rows
 
 
-def read_page(ref: Ref, rows: pl.Slice = pl.ds(0, PAGE)) -> jax.Array:  # noqa: B008
-    return mosaic.load(ref.at[rows], mosaic.row_layout(16, vector=8))
+def causal(logits: jax.Array, limits: list[jax.Array], lowest: jax.Array) -> jax.Array:
+    """Hide the keys past each token's limit. Most pages are wholly visible, and skip this."""
+
+    def masked() -> jax.Array:
+        visible = mosaic.iota(logits.shape, 1, WGMMA) <= mosaic.spread(by_token(limits), logits.shape, 0)
+        return jnp.where(visible, logits, -jnp.inf)
+
+    return lax.cond(lowest < PAGE - 1, masked, lambda: logits)
+
+
+def read_page(ref: Ref) -> jax.Array:
+    """Any multiple of 16 rows, in runs of 8 channels a lane."""
+    return mosaic.load(ref, mosaic.row_layout(16, vector=8))
 
 
 def copy_first_rows(source: Ref, page_smem: Ref, count: jax.Array, start: jax.Array | int = 0) -> None:
@@ -65,7 +80,7 @@ def copy_first_rows(source: Ref, page_smem: Ref, count: jax.Array, start: jax.Ar
     def _(i: jax.Array) -> None:
         rows = pl.ds(i * 16, 16)
         kept = mosaic.iota((16, DIM), 0, mosaic.row_layout(16, vector=8)) < count - i * 16
-        page_smem[rows] = jnp.where(kept, read_page(source, rows), 0)
+        page_smem[rows] = jnp.where(kept, read_page(source.at[rows]), 0)
 
 
 def clear_stale_rows(page_smem: Ref, count: jax.Array) -> None:

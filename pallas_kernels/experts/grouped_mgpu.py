@@ -15,8 +15,8 @@ from pallas_kernels.cache import BF16
 from pallas_kernels.dispatch import needs
 from pallas_kernels.experts import widen_mgpu as widen
 from pallas_kernels.experts.reference import swiglu
-from pallas_kernels.experts.routes import combine, route
-from pallas_kernels.mosaic import TUNE, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.experts.routes import Routes, combine, route
+from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.quantized import Quantized, Weight
 
 SCALES = 16
@@ -39,16 +39,15 @@ class Tiling:
         if size >= 64:  # bound by arithmetic and by L2, so two warpgroups share the tokens
             depth = 64 if not isinstance(weight, Quantized) else 256 if weight.nvfp4 else 128
             return Tiling(size, depth, {64: 4, 128: 3, 256: 2}[depth], 2 - weight.shape[1] // 128 % 2, 2)
-        depth = TUNE.get("depth", 256 if isinstance(weight, Quantized) else 128)
-        return Tiling(size, depth, TUNE.get("stages", 3), 1, 2 if gated else TUNE.get("slices", 1))
+        return Tiling(size, 256 if isinstance(weight, Quantized) else 128, 3, 1, 2 if gated else 1)
 
 
 def objection(x: jax.Array, *weights: Weight) -> str | None:
     for weight in weights:
-        quantized = isinstance(weight, Quantized)
-        if not quantized and weight.dtype != BF16:
+        multiple = 512 if isinstance(weight, Quantized) else 128
+        if not isinstance(weight, Quantized) and weight.dtype != BF16:
             return f"a weight is {weight.dtype}, and the kernel needs bfloat16, MXFP8 or NVFP4"
-        if weight.shape[-2] % 128 or weight.shape[-1] % (multiple := 512 if quantized else 128):
+        if weight.shape[-2] % 128 or weight.shape[-1] % multiple:
             return f"a weight is {list(weight.shape[-2:])}, and the kernel needs multiples of 128 by {multiple}"
     return needs(dtype=(x.dtype, (BF16,)))
 
@@ -66,10 +65,7 @@ def expert_mlp(
     limit: float,
     interpret: bool,
 ) -> jax.Array:
-    # Twice the mean load, so that most experts need one tile and their weights are read once.
-    size = _tile_size(min(pl.cdiv(2 * expert_ids.size, down.shape[0]), len(x)))
-    routes = route(expert_ids, live, down.shape[0], size)
-    rows = x.at[routes.token.ravel()].get(mode="fill", fill_value=0)
+    routes, rows = gather(x, expert_ids, live, down.shape[0])
     activation = functools.partial(swiglu, alpha=alpha, limit=limit)
     inner = product(rows, gate_up, routes.expert, routes.count, activation, interpret=interpret)
     return combine(product(inner, down, routes.expert, routes.count, interpret=interpret), routes, weights)
@@ -83,8 +79,16 @@ def linear(x: jax.Array, weight: Weight, *, interpret: bool) -> jax.Array:
     return product(rows, weight[None], jnp.zeros(tiles, int), jnp.full(tiles, size), interpret=interpret)[: len(x)]
 
 
+def gather(x: jax.Array, expert_ids: jax.Array, live: jax.Array, num_experts: int) -> tuple[Routes, jax.Array]:
+    """The route map, and the tokens in its order."""
+    # Twice the mean load, so that most experts need one tile and their weights are read once.
+    size = _tile_size(min(pl.cdiv(2 * expert_ids.size, num_experts), len(x)))
+    routes = route(expert_ids, live, num_experts, size)
+    return routes, x.at[routes.token.ravel()].get(mode="fill", fill_value=0)
+
+
 def _tile_size(tokens: int) -> int:
-    return TUNE.get("size", min(max(pl.next_power_of_2(tokens), 8), 128))
+    return min(max(pl.next_power_of_2(tokens), 8), 128)
 
 
 def product(
@@ -105,7 +109,9 @@ def product(
     widened in registers. Weights and tokens stream through a ring of TMA copies.
     """
     (_, rows, columns), quantized = weight.shape, isinstance(weight, Quantized)
-    size, depth, stages, warpgroups, slices = dataclasses.astuple(Tiling.of(len(x) // len(expert), weight, bool(activation)))
+    size, depth, stages, warpgroups, slices = dataclasses.astuple(
+        Tiling.of(len(x) // len(expert), weight, bool(activation))
+    )
     codes, scales, row_scales = (weight.codes, weight.scales, weight.row_scales) if quantized else (weight, None, None)
     nvfp4, steps, own_tokens = quantized and weight.nvfp4, columns // depth, size // warpgroups
     code_depth = codes.shape[2] // steps

@@ -36,7 +36,9 @@ def nvfp4(codes_smem: Ref, scales_smem: Ref, first_scale: jax.Array) -> list[jax
             bits = ((codes[:, i * width : (i + 1) * width] << shift) >> 19).astype(jnp.int16) & -0x7200
             half.append(_scaled(lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32), scale * 2.0**14))
     per_slab = SLAB // width
-    return [jnp.concatenate(half[i : i + per_slab], axis=1) for i in range(0, len(halves[0]), per_slab) for half in halves]
+    return [
+        jnp.concatenate(half[i : i + per_slab], axis=1) for i in range(0, len(halves[0]), per_slab) for half in halves
+    ]
 
 
 def nibble_order(x: jax.Array) -> jax.Array:

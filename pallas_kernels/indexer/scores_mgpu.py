@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.cache import FP8, in_pool
 from pallas_kernels.indexer.ranking import ordered
-from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Tiles, assign
 
 
@@ -37,14 +37,14 @@ def block_scores(
 
     Grid: one block for each share of a tile's pages, the shares being about equal whatever the requests' lengths.
     A block keeps its queries in registers and streams pages through a ring of TMA copies. Each page gives one WGMMA
-    per 64 rows, then a row maximum. Three blocks share a multiprocessor, so one's maximum overlaps another's product.
+    per 64 rows, then a row maximum. A maximum overlaps the next product, and so do the blocks of one multiprocessor.
     """
     slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
-    stages = TUNE.get("score_stages", (3 if slices == 1 else 4) if pool.dtype == FP8 else 2)
+    resident = 3 if slices == 1 else 2  # blocks on a multiprocessor, as registers allow
+    stages = 2 if pool.dtype != FP8 else 3 if slices == 1 else 4
     # Decode is bound by memory, and wants one wave of blocks. Prefill wants several, so that the last is a small part.
-    waves = TUNE.get("score_waves", 1 if slices <= 2 else 4)
-    shares = _share_out(lengths, width, TUNE.get("score_ctas", 3 if slices == 1 else 2) * waves * mosaic.multiprocessors())
-    tile, first, count = shares
+    waves = 1 if len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS else 4
+    tile, first, count = _share_out(lengths, width, resident * waves * mosaic.multiprocessors(interpret))
     work = jnp.stack([tile, tiles.request[tile], tiles.row[tile] * groups, first, count], axis=1)
     q_layout = plgpu.Layout.WGMMA_8BIT if pool.dtype == FP8 else mosaic.WGMMA
 

@@ -10,7 +10,7 @@ from pallas_kernels.cache import BF16, FP8, Cache, round_to
 from pallas_kernels.dispatch import needs
 from pallas_kernels.indexer import scores_mgpu, topk_mgpu
 from pallas_kernels.indexer.ranking import Quota
-from pallas_kernels.mosaic import DIM, PAGE, TUNE, WGMMA_ROWS
+from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS
 from pallas_kernels.spans import Spans, live_tiles
 
 FEW_ROWS = 2048
@@ -18,7 +18,7 @@ FEW_ROWS = 2048
 
 
 def objection(cache: Cache, quota: Quota) -> str | None:
-    if not (quota.local_blocks >= 1 and 1 <= quota.ranked and quota.top_k <= 32):
+    if not (quota.local_blocks >= 1 and quota.ranked >= 1 and quota.top_k <= 32):
         return f"the kernel needs a local block, a ranked block and a top_k of at most 32, not {quota}"
     if cache.num_kv_heads > 64:
         return f"there are {cache.num_kv_heads} groups, and the kernel takes up to 64"
@@ -33,9 +33,9 @@ def objection(cache: Cache, quota: Quota) -> str | None:
 def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, interpret: bool) -> jax.Array:
     rows, groups, _ = index_q.shape
     blocks = spans.page_table.shape[1]
-    few = rows * groups <= TUNE.get("few", FEW_ROWS) and blocks <= topk_mgpu.ROW_SIZES[-1]
+    few = rows * groups <= FEW_ROWS and blocks <= topk_mgpu.ROW_SIZES[-1]
     # A tile's queries stay in 64 registers a lane.
-    most_rows = TUNE.get("score_rows", 256 if pool.dtype == FP8 else 128)
+    most_rows = 256 if pool.dtype == FP8 else 128
     tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else topk_mgpu.LANES), most_rows)
     size = min(tile_rows // groups, spans.max_q_len)
     tiles = live_tiles(spans, rows, PAGE, size)

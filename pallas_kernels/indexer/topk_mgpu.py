@@ -4,6 +4,7 @@ Mosaic has no sort, so both take the maximum again and again, the lowest id firs
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ def few_rows(
         def _() -> None:
             out_ref[row, group] = mosaic.select(place < visible, place, -1)
 
-        for smaller, n in zip([0, *sizes], sizes, strict=False):
+        for smaller, n in itertools.pairwise([0, *sizes]):
             pl.when((visible > max(smaller, quota.top_k)) & (visible <= n))(functools.partial(rank, n))
 
     return mosaic.launch(
@@ -181,7 +182,7 @@ def _best(keys: jax.Array, ids: jax.Array, count: int) -> list[jax.Array]:
 def _insert_rising(ids: list[jax.Array], new: jax.Array) -> list[jax.Array]:
     """Insert into a rising list, whose last entry falls off."""
     inserted = [jnp.minimum(ids[0], new)]
-    return inserted + [jnp.maximum(before, jnp.minimum(own, new)) for before, own in zip(ids, ids[1:], strict=False)]
+    return inserted + [jnp.maximum(before, jnp.minimum(own, new)) for before, own in itertools.pairwise(ids)]
 
 
 def _insert_falling(keys: list[jax.Array], ids: list[jax.Array], key: jax.Array, block: jax.Array) -> tuple:

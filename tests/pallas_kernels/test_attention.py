@@ -38,6 +38,13 @@ def assert_rows_match(got, want):
         assert relative_error(got_row, want_row) < TOLERANCE if want_row.any() else not got_row.any()
 
 
+@pytest.fixture(autouse=True)
+def prefill_kernels_at_any_size():
+    pk.set_prefill_threshold(0)
+    yield
+    pk.set_prefill_threshold(None)
+
+
 @pytest.fixture(params=["sparse", "dense"])
 def choose(request):
     return (lambda batch: batch.selection(top_k=3)) if request.param == "sparse" else (lambda batch: None)

@@ -1,0 +1,50 @@
+"""`msa tune`'s sweep, compiled in many processes, with all its times kept.
+
+    python -m benchmarks.dispatch sweep.json           measure, unless the file exists, and judge the fit
+    python -m benchmarks.dispatch sweep.json --ship    and make it the table that the package ships for the H100
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import harness
+from pallas_kernels.attention import policy, sweep
+
+PROCESSES = 16
+
+
+def part(index: int) -> Callable[[], dict]:
+    shapes = list(sweep.shapes().items())[index::PROCESSES]
+    programs = [(sweep.compile_shape(*shape), points) for shape, points in shapes]
+    return lambda: dict(timed for shape in programs for timed in sweep.time_shape(*shape))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--ship", action="store_true")
+    arguments = parser.parse_args()
+    if not arguments.file.exists():
+        rows: list = []
+        for _, found in harness.run({str(i): functools.partial(part, i) for i in range(PROCESSES)}, PROCESSES):
+            rows += [(point, list(options.items())) for point, options in found.items()]
+            arguments.file.write_text(json.dumps(rows))
+    times = {sweep.Point(*point): dict(options) for point, options in json.loads(arguments.file.read_text())}
+    ladders = sweep.fit(times)
+    losses = sweep.losses(times, ladders)
+    print(ladders)
+    print(f"held out: {len(losses)} points, {sum(loss > 1.05 for loss in losses.values())} more than 5% slower;", end=" ")
+    print(f"median {statistics.median(losses.values()):.3f}, worst {max(losses.values()):.3f}")
+    if triton := [t[sweep.TRITON] / min(t[s] for s in t if s) for t in times.values() if sweep.TRITON in t]:
+        print(f"Triton over Mosaic's best: from {min(triton):.2f} to {max(triton):.2f}")
+    if arguments.ship:
+        table = {"format_version": policy.FORMAT_VERSION, "devices": {"NVIDIA H100 80GB HBM3": ladders}}
+        policy.SHIPPED_TABLE.write_text(json.dumps(table) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Times the kernels, and adds the results to a JSON file.
+
+    python -m benchmarks.kernels                    everything
+    python -m benchmarks.kernels ours:D peers:P2    the jobs whose names start so
+
+It needs an 80 GB GPU. `python -m benchmarks.report` turns the file into the tables of docs/performance.md.
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import harness
+from benchmarks.cases import CASES, K
+
+RESULTS = Path(__file__).with_name("h100.json")
+
+
+def _start(module: str, function: str, *arguments: object) -> Callable[[], dict]:
+    """Imports in the job's own process, so that JAX and PyTorch never share one."""
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+
+
+def jobs() -> dict[str, harness.Job]:
+    found: dict[str, tuple] = {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
+    if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
+        found |= {f"peers:{name}": ("peers", "sparse", name) for name in CASES}
+    numbered = [name for name in CASES if name[-1].isdigit()]
+    found |= {f"reference:{name}": ("ours", "reference", name) for name in numbered}
+    if importlib.util.find_spec("jax_triton"):
+        found |= {f"triton:{name}": ("ours", "triton", name) for name in numbered}
+    found |= {f"padding:{name}": ("ours", "padding", name) for name in ("D1", "D3", "D8", "P2")}
+    found |= {f"dense:prefill {k}K": ("ours", "dense", k * K, 1, k * K) for k in (8, 32)}
+    found |= {f"dense:decode {n} x {k}K": ("ours", "dense", 1, n, k * K) for n, k in ((16, 128), (1, 1024))}
+    found |= {"whole:sparse 1M": ("ours", "whole_prefill"), "whole:cudnn 128K": ("ours", "dense_baseline")}
+    found |= {"front:8192": ("ours", "front")}
+    sizes = (8, "bf16"), (8, "mxfp8"), (8, "nvfp4"), (2048, "bf16")
+    found |= {f"experts:{tokens} {kind}": ("ours", "experts", tokens, kind) for tokens, kind in sizes}
+    return {name: functools.partial(_start, *job) for name, job in found.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prefixes", nargs="*", default=[""])
+    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16), help="that compile at once")
+    arguments = parser.parse_args()
+    chosen = {name: job for name, job in jobs().items() if name.startswith(tuple(arguments.prefixes))}
+    if not chosen:
+        parser.error(f"no job starts so; there are: {', '.join(jobs())}")
+    results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
+    for name, figures in harness.run(chosen, arguments.processes):
+        print(name, json.dumps(figures), flush=True)
+        results[name] = figures
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+        arguments.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""This library's operations, timed through the public functions. Each returns a `harness.Job`'s second half."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from benchmarks.cases import BYTES, CASES, DIM, HEADS, POOL_PAGES, TOP_K, Case, K
+from pallas_kernels.timing import microseconds, normal, normal_like, program
+
+FP8, BF16, Shape = jnp.float8_e4m3fn, jnp.bfloat16, jax.ShapeDtypeStruct
+type Measure = Callable[[], dict]
+
+
+def timers(**programs: tuple[Callable, Any, list]) -> Measure:
+    """Compile each `(call, shared, inputs)` now, and later give its microseconds a call."""
+    compiled = {name: program(call).lower(*inputs).compile() for name, (call, *inputs) in programs.items()}
+    for x in {x for x in jax.tree.leaves([p[1] for p in programs.values()]) if isinstance(x, Shape)}:
+        normal.lower(0, x.shape, x.dtype).compile()
+
+    def measure(name: str) -> float:
+        shared, inputs = normal_like(programs[name][1:])
+        return round(microseconds(lambda: compiled[name](shared, inputs)) / len(inputs), 1)
+
+    return lambda: {name: measure(name) for name in programs}
+
+
+def cache_shape(groups: int, kv_dtype: Any, pages: int = POOL_PAGES) -> pk.Cache:
+    return jax.eval_shape(lambda: pk.init_cache(pages, groups, kv_dtype=kv_dtype))
+
+
+def page_tables(case: Case, shape: tuple[int, int] | None = None) -> list[np.ndarray]:
+    rng, shape = np.random.default_rng(0), shape or (len(case.contexts), case.width)
+    return [np.resize(rng.permutation(POOL_PAGES), shape).astype(np.int32) for _ in range(case.calls)]
+
+
+def layer(
+    case: Case, kv_dtype: Any, backend: pk.Backend = "auto", *, attend: bool = True, bucket: Case | None = None
+) -> tuple[Callable, Any, list]:
+    """`select_blocks` and `sparse_attention`, for `case` inside the static sizes of `bucket`."""
+    bucket = bucket or case
+    spare = (0, len(bucket.contexts) - len(case.contexts))
+    q_lens, kv_lens = np.pad([case.q_len] * len(case.contexts), spare), np.pad(case.contexts, spare)
+    index_q, q = Shape((bucket.rows, case.groups, DIM), FP8), Shape((bucket.rows, case.groups * HEADS, DIM), BF16)
+    skewed = case.skewed_selection() if case.skewed else None
+
+    def call(shared: tuple, table: jax.Array) -> jax.Array:
+        cache, index_q, q, q_lens, kv_lens, skewed = shared
+        spans = pk.Spans(table, q_lens, kv_lens, bucket.q_len)
+        blocks = pk.select_blocks(index_q, cache, spans, TOP_K, backend=backend)
+        if not attend:
+            return blocks
+        if skewed is not None:  # the selection is still made, and waited for
+            blocks = jnp.where(blocks < 0, blocks, skewed)
+        return pk.sparse_attention(q, cache, blocks, spans, backend=backend)
+
+    shared = cache_shape(case.groups, kv_dtype), index_q, q, np.int32(q_lens), np.int32(kv_lens), skewed
+    return call, shared, page_tables(bucket)
+
+
+def sparse(name: str) -> Measure:
+    case = CASES[name]
+    return timers(select=layer(case, FP8, attend=False), fp8=layer(case, FP8), bf16=layer(case, BF16))
+
+
+def reference(name: str) -> Measure:
+    case = CASES[name]
+    call, shared, tables = layer(case, FP8, "reference")
+    return timers(fp8=(call, shared, tables[: case.calls // 8 or 1]))
+
+
+def triton(name: str) -> Measure:
+    return timers(fp8=layer(CASES[name], FP8, "triton"), bf16=layer(CASES[name], BF16, "triton"))
+
+
+def padding(name: str) -> Measure:
+    case = CASES[name]
+    wide = dataclasses.replace(case, contexts=tuple(8 * context for context in case.contexts))
+    if case.decode:
+        quarter = layer(case, FP8, bucket=dataclasses.replace(case, contexts=case.contexts * 4))
+        return timers(exact=layer(case, FP8), quarter_full=quarter, wide_table=layer(case, FP8, bucket=wide))
+    small = dataclasses.replace(case, q_len=case.q_len // 4)
+    wide = dataclasses.replace(wide, q_len=small.q_len)
+    return timers(
+        exact=layer(small, FP8), quarter_full=layer(small, FP8, bucket=case), wide_table=layer(small, FP8, bucket=wide)
+    )
+
+
+def whole_prefill() -> Measure:
+    """A million tokens through one layer, in chunks of 8,192."""
+    call, shared, tables = layer(CASES["P5"], FP8)
+    chunk = program(call).lower(shared, tables[:1]).compile()
+
+    def measure() -> dict:
+        (*fixed, _, _), table, ends = normal_like(
+            (shared, tables[:1], list(np.int32(np.arange(1, 129) * 8 * K)[:, None]))
+        )
+        jax.block_until_ready(chunk((*fixed, ends[0], None), table))
+        start = time.perf_counter()
+        jax.block_until_ready([chunk((*fixed, end, None), table) for end in ends])
+        return {"seconds": round(time.perf_counter() - start, 3)}
+
+    return measure
+
+
+def dense(q_len: int, requests: int, context: int) -> Measure:
+    case = Case(q_len, (context,) * requests)
+
+    def call(shared: tuple, table: jax.Array) -> jax.Array:
+        cache, q, q_lens, kv_lens = shared
+        return pk.dense_attention(q, cache, pk.Spans(table, q_lens, kv_lens, q_len))
+
+    def cudnn(shared: tuple, _: Any) -> jax.Array:
+        return jax.nn.dot_product_attention(*shared, is_causal=True, implementation="cudnn")
+
+    rest = Shape((case.rows, 64, DIM), BF16), np.int32([q_len] * requests), np.int32(case.contexts)
+    tables = page_tables(case)[: 4 if case.decode else 1]
+    programs = {name: (call, (cache_shape(4, dtype), *rest), tables) for name, dtype in (("bf16", BF16), ("fp8", FP8))}
+    if not case.decode:
+        programs["cudnn"] = cudnn, tuple(Shape((1, context, heads, DIM), BF16) for heads in (64, 4, 4)), tables
+    measure = timers(**programs)
+    floor = {"fp8_floor": round(requests * context * 2 * 4 * DIM / BYTES, 1)} if case.decode else {}
+    return lambda: measure() | floor
+
+
+def dense_baseline(context: int = 128 * K) -> Measure:
+    """One call of cuDNN, which is long enough to time alone."""
+    attend = jax.jit(functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn"))
+    shapes = [Shape((1, context, heads, DIM), BF16) for heads in (64, 4, 4)]
+    compiled = attend.lower(*shapes).compile()
+
+    def measure() -> dict:
+        inputs = normal_like(shapes)
+        jax.block_until_ready(compiled(*inputs))
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*inputs))
+        return {"seconds": round(time.perf_counter() - start, 3)}
+
+    return measure
+
+
+def front(tokens: int = 8 * K) -> Measure:
+    case = Case(tokens, (128 * K,))
+    heads = Shape((tokens, 72, DIM), BF16), Shape((tokens, 5, DIM), BF16), Shape((tokens, 64), jnp.float32)
+    shared = heads, pk.Gains(*[Shape((DIM,), jnp.float32)] * 4), np.int32([tokens]), np.int32(case.contexts)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(cache: pk.Cache, shared: tuple, tables: list) -> tuple[pk.Cache, jax.Array]:
+        (qkv, index_qk, rope), gains, q_lens, kv_lens = shared
+        for table in tables:
+            spans = pk.Spans(table, q_lens, kv_lens, tokens)
+            q, _, cache = pk.rotate_and_append(cache, qkv, index_qk, spans, rope=rope, gains=gains)
+        return cache, q[0, 0, 0]
+
+    shapes = cache_shape(4, BF16), shared, page_tables(case) * 4
+    compiled = run.lower(*shapes).compile()
+
+    def measure() -> dict:
+        state = list(normal_like(shapes))
+
+        def once() -> jax.Array:
+            state[0], out = compiled(*state)
+            return out
+
+        moved = tokens * (DIM * (77 * 2 + 72 * 2 + 5) + 64 * 4)
+        return {"time": round(microseconds(once) / 8, 1), "floor": round(moved / BYTES, 1)}
+
+    return measure
+
+
+def experts(tokens: int, kind: str) -> Measure:
+    """One grouped product over `[128, 3072, 6144]`, with its routing and gather. The floor is the weights it reads."""
+    from pallas_kernels.experts import grouped_mgpu
+
+    shape, rng = (128, 3072, 6144), np.random.default_rng(0)
+    codes = np.resize(rng.integers(0, 256, 2**20 + 1, np.uint8), (*shape[:2], 3072 if kind == "nvfp4" else 192))
+    weight = {
+        "bf16": lambda: Shape(shape, BF16),
+        "mxfp8": lambda: pk.Quantized(Shape(shape, FP8), codes % 4 + 120),
+        "nvfp4": lambda: pk.Quantized(codes, Shape((*shape[:2], 384), FP8), Shape(shape[:2], jnp.float32)),
+    }[kind]()
+    choices = [np.int32(rng.random((tokens, 128)).argsort()[:, :4]) for _ in range(4)]
+
+    def call(shared: tuple, ids: jax.Array) -> jax.Array:
+        routes, rows = grouped_mgpu.gather(shared[1], ids, jnp.ones(tokens, bool), 128)
+        return grouped_mgpu.product(rows, shared[0], routes.expert, routes.count, interpret=False)
+
+    measure = timers(time=(call, (weight, Shape((tokens, 6144), BF16)), choices))
+    expert_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weight)) / 128
+    return lambda: measure() | {"floor": round(np.mean([len(np.unique(c)) for c in choices]) * expert_bytes / BYTES, 1)}

@@ -1,0 +1,25 @@
+"""`msa tune`."""
+
+import typer
+
+
+def tune() -> None:
+    """Time the sparse decode kernel's splits on this GPU, and save the table that the dispatch policy reads."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from pallas_kernels import dispatch
+    from pallas_kernels.attention import policy, sweep
+
+    if (dispatch.compute_capability() or (0,))[0] != 9:
+        raise ValueError("tune: the kernel that it measures needs a Hopper GPU, and JAX's default device is none")
+    policy.read_table(policy.table_path())  # a damaged table is reported before the sweep, not after
+    times: sweep.Times = {}
+    for shape, points in track(sweep.shapes().items(), "Timing", console=Console(stderr=True)):
+        times.update(sweep.time_shape(sweep.compile_shape(*shape), points))
+    sweep.save(ladders := sweep.fit(times))
+    for geometry, ladder in ladders.items():
+        typer.echo(f"{geometry}: " + ", ".join(f"{splits} splits from {rows} rows" for rows, splits in ladder))
+    worst = max(sweep.losses(times, ladders).values())
+    typer.echo(f"At the query lengths not fitted, the choice takes at most {worst:.3f} times the best time.")
+    typer.echo(f"Saved to {policy.table_path()}")

@@ -1,0 +1,57 @@
+"""Timing calls that are too short to time alone."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+
+def program(call: Callable[[Any, Any], jax.Array]) -> Any:
+    """One jitted function of `(shared, inputs)` that makes `call(shared, x)` for each input, with one small result."""
+
+    def run(shared: Any, inputs: Sequence[Any]) -> jax.Array:
+        outputs = lax.optimization_barrier([call(shared, x) for x in inputs])
+        return jnp.stack([out[(0,) * out.ndim].astype(jnp.float32) for out in outputs]).sum()
+
+    return jax.jit(run)
+
+
+def microseconds(run: Callable[[], Any], round_seconds: float = 0.005) -> float:
+    """The median of 7 rounds, each of about `round_seconds` or two runs.
+
+    A round is timed from the end of a run before it, so that the device is never waiting for the host to start.
+    """
+
+    def one_round(runs: int) -> float:
+        before, last = run(), run()
+        jax.block_until_ready(before)
+        start = time.perf_counter()
+        for _ in range(runs - 1):
+            last = run()
+        jax.block_until_ready(last)
+        return (time.perf_counter() - start) / runs
+
+    one_round(1)
+    runs = max(round(round_seconds / one_round(2)), 2)
+    return statistics.median(one_round(runs) for _ in range(7)) * 1e6
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(seed: int, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """Real data, since a GPU multiplies zeros faster."""
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+
+def normal_like(tree: Any) -> Any:
+    """Fill each `jax.ShapeDtypeStruct` of `tree` with unit-normal values. Arrays move to the device as they are."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        normal(seed, x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x)
+        for seed, x in enumerate(leaves)
+    )

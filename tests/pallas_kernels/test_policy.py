@@ -1,0 +1,97 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.attention import policy, sweep
+from tests.paged import make_batch
+
+
+@pytest.fixture(autouse=True)
+def fresh_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("MSA_PREFILL_THRESHOLD", raising=False)
+    forget()
+    yield
+    forget()
+
+
+def forget():
+    policy.measured.cache_clear()
+    policy._environment_threshold.cache_clear()
+    pk.set_prefill_threshold(None)
+
+
+def splits(tokens, max_q_len=1, heads=64, top_k=16):
+    return policy.plan((tokens, heads, 128), heads // 16, max_q_len, top_k).splits
+
+
+def test_the_choice_follows_query_head_rows_and_not_the_batch():
+    assert splits(32, max_q_len=1) == splits(32, max_q_len=8) != splits(1)
+    assert splits(256, max_q_len=256) == 0 != splits(256, max_q_len=256, heads=16)
+    assert splits(1024, max_q_len=256, heads=16) == 0 != splits(1024, max_q_len=32)
+
+
+@pytest.mark.parametrize("top_k", [1, 5, 16, 31])
+def test_no_split_is_empty(top_k):
+    for tokens in range(1, 80):
+        count = splits(tokens, top_k=top_k, heads=48)
+        assert (count - 1) * -(-top_k // count) < top_k
+
+
+def test_the_environment_is_read_once_and_the_setting_wins(monkeypatch):
+    monkeypatch.setenv("MSA_PREFILL_THRESHOLD", "64")
+    assert splits(40, 40) == 0
+    monkeypatch.setenv("MSA_PREFILL_THRESHOLD", "1000000")
+    assert splits(40, 40) == 0
+    pk.set_prefill_threshold(10**6)
+    assert splits(8192, 8192) == 1
+
+
+def test_bad_thresholds_are_named(monkeypatch):
+    monkeypatch.setenv("MSA_PREFILL_THRESHOLD", "many")
+    with pytest.raises(ValueError, match="MSA_PREFILL_THRESHOLD is 'many'"):
+        splits(1)
+    with pytest.raises(ValueError, match="rows is -1"):
+        pk.set_prefill_threshold(-1)
+
+
+def test_a_fitted_table_is_saved_and_used():
+    def times(point):  # 4 splits win up to 256 rows; at the held-out length of 3, 2 splits always do
+        return {2: 8 if point.q_len == 3 else 10, 4: 9 if point.rows <= 256 else 12, sweep.TRITON: 20}
+
+    measured = {point: times(point) for points in sweep.shapes().values() for point in points}
+    ladders = sweep.fit(measured)
+    assert ladders == {geometry: [(0, 4), (257, 2)] for geometry in ("16/1", "32/2", "64/4")}
+    assert max(sweep.losses(measured, ladders).values()) == 9 / 8
+
+    policy.table_path().parent.mkdir()
+    policy.table_path().write_text(json.dumps({"format_version": 1, "devices": {"other": {"16/1": [[0, 3]]}}}))
+    sweep.save(ladders)
+    assert [splits(4), splits(5), splits(16, heads=16), splits(17, heads=16)] == [4, 2, 4, 2]
+    assert policy.measured()["other"] == {"16/1": [(0, 3)]}
+    assert "default" in policy.plan((4, 48, 128), 3, 1, 16).reason
+
+
+@pytest.mark.parametrize(
+    "text", ["", "{}", '{"format_version": 2}', '{"format_version": 1, "devices": {"x": {"16/1": [[0, 0]]}}}']
+)
+def test_a_damaged_table_is_named(text):
+    policy.table_path().parent.mkdir()
+    policy.table_path().write_text(text)
+    with pytest.raises(ValueError, match=r"dispatch\.json is no dispatch table"):
+        splits(1)
+
+
+def test_choices_are_explained():
+    batch = make_batch([1], [200])
+    arguments = batch.q, batch.cache, np.zeros((1, 1, 16), np.int32), batch.spans
+    with pk.explain() as choices:
+        for backend in ("mosaic", "reference"):
+            jax.eval_shape(lambda backend=backend: pk.sparse_attention(*arguments, backend=backend))
+    assert str(choices[0]).startswith("sparse_attention: mosaic (asked for by name; decode kernel with ")
+    assert str(choices[1]) == "sparse_attention: reference (asked for by name)"
+    with pytest.raises(ValueError, match="backend is 'cuda'; it must be one of auto"):
+        pk.sparse_attention(*arguments, backend="cuda")

@@ -1,0 +1,117 @@
+"""M3's real sizes: lowered for CUDA on any machine, and run on a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.timing import normal_like
+from tests.paged import BF16, FP8, relative_error
+
+Shape = jax.ShapeDtypeStruct
+
+
+def layer(cache, qkv, index_qk, spans, *, backend, dense=True):
+    rope, gains = pk.rope_table(spans.rows(len(qkv))[1], 64, 5e6), pk.Gains(*[jnp.ones(128)] * 4)
+    q, index_q, cache = pk.rotate_and_append(cache, qkv, index_qk, spans, rope=rope, gains=gains, backend=backend)
+    blocks = pk.select_blocks(index_q, cache, spans, backend=backend)
+    out = pk.sparse_attention(q, cache, blocks, spans, backend=backend)
+    return cache, blocks, out, pk.dense_attention(q, cache, spans, backend=backend) if dense else None
+
+
+def layer_shapes(requests, q_len, context, groups=4, kv_dtype=BF16, index_dtype=FP8, pages=65536):
+    cache = jax.eval_shape(lambda: pk.init_cache(pages, groups, kv_dtype=kv_dtype, index_dtype=index_dtype))
+    lens, rows = Shape((requests,), jnp.int32), requests * q_len
+    spans = pk.Spans(Shape((requests, context // 128), jnp.int32), lens, lens, q_len)
+    return cache, Shape((rows, 18 * groups, 128), BF16), Shape((rows, groups + 1, 128), BF16), spans
+
+
+def count_kernels(function, *shapes):
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernels"),
+    [
+        ((1, 1, 2**20, 4, FP8, FP8), 7),
+        ((64, 4, 2**17, 2, BF16, BF16), 6),
+        ((2, 32, 2**17, 1, FP8, FP8), 6),
+        ((1, 8192, 2**20, 4, FP8, FP8), 7),
+        ((4, 8192, 2**17, 2, BF16, BF16), 7),
+    ],
+    ids=str,
+)
+def test_attention_layers_lower_for_cuda(sizes, kernels):
+    assert count_kernels(functools.partial(layer, backend="mosaic"), *layer_shapes(*sizes)) == kernels
+
+
+@pytest.mark.parametrize("tokens", [8, 8192])
+@pytest.mark.parametrize("kind", ["bf16", "mxfp8", "nvfp4"])
+def test_experts_lower_for_cuda(kind, tokens):
+    def weight(*rows, columns):
+        if kind == "mxfp8":
+            return pk.Quantized(Shape((*rows, columns), FP8), Shape((*rows, columns // 32), jnp.uint8))
+        if kind == "nvfp4":
+            codes = Shape((*rows, columns // 2), jnp.uint8)
+            return pk.Quantized(codes, Shape((*rows, columns // 16), FP8), Shape(rows, jnp.float32))
+        return Shape((*rows, columns), BF16)
+
+    routing = Shape((tokens, 4), jnp.int32), Shape((tokens, 4), jnp.float32)
+    weights = weight(128, 6144, columns=6144), weight(128, 6144, columns=3072)
+    shapes = Shape((tokens, 6144), BF16), *routing, *weights, Shape((tokens,), bool)
+    assert count_kernels(functools.partial(pk.expert_mlp, backend="mosaic"), *shapes) == 2
+
+
+def test_no_temporary_is_quadratic_and_the_cache_is_written_in_place(backend):
+    if backend == "interpret":
+        pytest.skip("the interpreter keeps its buffers outside XLA")
+    # XLA's CPU back end scatters and gathers narrow floats through a widened copy of the pool.
+    dtypes = (BF16, FP8) if jax.default_backend() == "gpu" else (jnp.float32, jnp.float32)
+    shapes = layer_shapes(1, 8192, 131072, 4, *dtypes, pages=16384)
+    compiled = jax.jit(functools.partial(layer, backend=backend), donate_argnums=0).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("q_len", "context", "groups", "kv_dtype"), [(4, 131072, 4, FP8), (4500, 16384, 2, BF16)])
+def test_each_kernel_matches_the_reference_on_the_same_selection(q_len, context, groups, kv_dtype):
+    cache, qkv, _, spans = layer_shapes(4, q_len, context, groups, kv_dtype, pages=4096)
+    cache, q, index_q = normal_like(
+        (cache, qkv.update(shape=(len(qkv), 16 * groups, 128)), qkv.update(shape=(len(qkv), groups, 128)))
+    )
+    table = np.random.default_rng(0).permutation(4096)[: 4 * context // 128].reshape(4, -1)
+    spans = pk.Spans(table, np.array([q_len, 1, 0, q_len - 1]), np.array([context, 100, 0, 5000]), q_len)
+
+    blocks = pk.select_blocks(index_q, cache, spans, backend="mosaic")
+    exact = pk.select_blocks(index_q, cache, spans, backend="reference")
+    scores = pk.block_scores(index_q, cache, spans)
+    got, want = (jnp.sort(jnp.where(b < 0, 0, jnp.take_along_axis(scores, b, -1))) for b in (blocks, exact))
+    # FP8 tensor cores accumulate with 14 bits, so scores this close may change places.
+    np.testing.assert_allclose(got, want, atol=0.05)
+    for op, inputs in ((pk.sparse_attention, (cache, blocks, spans)), (pk.dense_attention, (cache, spans))):
+        assert relative_error(op(q, *inputs, backend="mosaic"), op(q.astype(jnp.float32), *inputs)) < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_len", [1, 4400])
+def test_pages_beyond_32_bit_offsets(backend, q_len):
+    """With one group, each of the three pools is just over 4 GiB."""
+    if backend == "interpret":
+        pytest.skip("too large to interpret")
+    pages, run = 2**18 + 40, jax.jit(functools.partial(layer, backend=backend), donate_argnums=0)
+    cache, results = pk.init_cache(pages, 1, kv_dtype=FP8), []
+    k, v, index_k, *inputs = normal_like(
+        [Shape(s, BF16) for s in [(4400, 1, 128)] * 2 + [(4400, 128), (q_len, 18, 128), (q_len, 2, 128)]]
+    )
+    write = jax.jit(functools.partial(pk.append, backend=backend), donate_argnums=0)
+    for first in (0, 2**17 + 1, pages - 35):
+        table, length = jnp.arange(first, first + 35)[None], jnp.array([4400])
+        cache = write(cache, k, v, index_k, pk.Spans(table, length, length, 4400))
+        cache, *outputs = run(cache, *inputs, pk.Spans(table, jnp.array([q_len]), length, q_len))
+        results.append([np.float32(x) for x in outputs])
+        cache = jax.jit(lambda c: jax.tree.map(jnp.zeros_like, c), donate_argnums=0, keep_unused=True)(cache)
+    assert all(x.any() for x in results[0])
+    np.testing.assert_equal(results[1:], results[:1] * 2)
