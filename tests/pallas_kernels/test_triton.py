@@ -115,7 +115,7 @@ def test_an_operation_without_a_triton_kernel_takes_the_reference(pretend, backe
     assert [(c.backend, "no Triton kernel" in c.reason) for c in choices] == [("reference", True)] * 2
 
 
-QUICK = [(80, 1, FP8), (80, 8192, BF16), (90, 1, BF16), (90, 8192, FP8)]
+QUICK = [(80, 1, FP8), (80, 8192, BF16), (90, 1, FP8)]
 TARGETS = itertools.product([80, 86, 89, 90, 120], [1, 8192], [FP8, BF16])
 
 
@@ -136,30 +136,14 @@ def test_every_kernel_compiles(pretend, on_cpu, monkeypatch, tmp_path, arch, q_l
 
 
 OTHER_GEOMETRIES = {
-    "small pages": {
-        "q_lens": [2, 0, 1],
-        "kv_lens": [130, 9, 20],
-        "rows": 4,
-        "page_size": 16,
-        "dim": 64,
-        "groups": 3,
-        "heads": 3,
-    },
-    "small E4M3 pages": {"q_lens": [70], "kv_lens": [150], "page_size": 16, "dim": 32, "groups": 2, "kv_dtype": FP8},
-    "many heads": {
-        "q_lens": [1],
-        "kv_lens": [330],
-        "page_size": 32,
-        "dim": 32,
-        "heads": 20,
-        "kv_dtype": FP8,
-        "index_dtype": BF16,
-    },
+    "small pages": lambda: make_batch([2, 0, 1], [130, 9, 20], rows=4, page_size=16, dim=64, groups=3, heads=3),
+    "small E4M3 pages": lambda: make_batch([70], [150], page_size=16, dim=32, groups=2, kv_dtype=FP8),
+    "many heads": lambda: make_batch([1], [330], page_size=32, dim=32, heads=20, kv_dtype=FP8, index_dtype=BF16),
 }
 
 
 def check_geometry(geometry, quota):
-    batch = make_batch(**OTHER_GEOMETRIES[geometry])
+    batch = OTHER_GEOMETRIES[geometry]()
     quota = dict(zip(["top_k", "local_blocks", "init_blocks"], quota, strict=True))
     blocks = test_indexer.select(batch, "triton", **quota)
     np.testing.assert_array_equal(blocks, batch.selection(**quota))
