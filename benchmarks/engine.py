@@ -14,6 +14,7 @@ import functools
 import gc
 import json
 import os
+import sys
 import time
 from unittest import mock
 
@@ -204,6 +205,8 @@ def torch_model(config):
     import torch
     import transformers
 
+    # cuDNN plans anew for every length of a growing cache, which would slow each of Transformers' steps.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     settings = transformers.MiniMaxM3VLTextConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -259,7 +262,10 @@ def transformers_mixed(name, setup):
     requests = sorted(zip(*setup.mixed_batch(), strict=True), key=lambda request: -len(request[0]))
     prompts, counts = map(list, zip(*requests, strict=True))
     size = next(size for size in (64, 32, 16, 8, 4, 2, 1) if torch_seconds(setup, prompts[:size], 2))
-    seconds = sum(torch_seconds(setup, prompts[i : i + size], max(counts[i : i + size])) for i in range(0, 64, size))
+    seconds = 0.0
+    for i in range(0, 64, size):
+        seconds += torch_seconds(setup, prompts[i : i + size], max(counts[i : i + size]))
+        print(f"{i + size} of 64 requests in {seconds:.1f} s", file=sys.stderr)
     report(name, batch=size, new_tokens=sum(counts), seconds=seconds, new_tokens_per_s=sum(counts) / seconds)
 
 

@@ -24,7 +24,10 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
         weight = self.weight.get_value()
         if isinstance(weight, pk.Quantized):
-            y = pk.linear(x.reshape(-1, x.shape[-1]), weight, backend=backend)
+            rows = x.reshape(-1, x.shape[-1])
+            if padding := weight.shape[1] - x.shape[-1]:  # A device's share may be padded; zeros cancel those columns.
+                rows = jnp.pad(rows, ((0, 0), (0, padding)))
+            y = pk.linear(rows, weight, backend=backend)
             return y.reshape(*x.shape[:-1], -1).astype(out_dtype or x.dtype)
         # A GPU multiplies float32 as TF32 unless asked, which keeps only ten bits.
         precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
@@ -50,6 +53,10 @@ class Vocabulary(Linear):
         return sum_shares(jnp.where(((own >= 0) & (own < len(rows)))[..., None], rows[own], 0), self.mesh)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        if hidden.size == hidden.shape[-1]:
+            # For a single row XLA first widens the whole head to float32, which takes longer than the rest of a step.
+            pair = lax.optimization_barrier(jnp.stack([hidden, hidden]))
+            return lax.optimization_barrier(self.logits(pair))[0]
         logits = self(hidden, jnp.float32)
         if self.mesh is None:
             return logits

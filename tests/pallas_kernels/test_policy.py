@@ -95,3 +95,11 @@ def test_choices_are_explained():
     assert str(choices[1]) == "sparse_attention: reference (asked for by name)"
     with pytest.raises(ValueError, match="backend is 'cuda'; it must be one of auto"):
         pk.sparse_attention(*arguments, backend="cuda")
+
+
+@pytest.mark.gpu
+def test_the_sweep_times_every_candidate():
+    points = sweep.shapes()[2, 6]
+    times = dict(sweep.time_shape(sweep.compile_shape(2, 6), points))
+    assert [list(times[point]) for point in points] == [sweep.candidates(2, 6)] * len(points)
+    assert sweep.fit(times)["32/2"][0][1] in sweep.candidates(2, 6)
