@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from msa_jax.engine.request import SamplingParams
     from msa_jax.llm import LLM, Completion
     from msa_jax.model import SparseAttention, Transformer
+    from msa_jax.sharding import make_mesh
     from msa_jax.speculative.drafts import Eagle3Draft, MTPDraft, NGramDraft
     from msa_jax.weights import load_model, save_model
 
@@ -22,6 +23,7 @@ __all__ = [
     "SparseAttention",
     "Transformer",
     "load_model",
+    "make_mesh",
     "save_model",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "SparseAttention": "model",
     "Transformer": "model",
     "load_model": "weights",
+    "make_mesh": "sharding",
     "save_model": "weights",
 }
 

@@ -3,24 +3,29 @@
 import contextlib
 import dataclasses
 import uuid
-from collections.abc import Generator, Iterator, Sequence
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 import jax
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from msa_jax.config import ModelConfig
-from msa_jax.engine.buckets import Sizes
+from msa_jax.budget import budget
+from msa_jax.engine.buckets import checked_sizes
 from msa_jax.engine.loop import Engine
+from msa_jax.engine.memory import free_bytes
 from msa_jax.engine.request import Request, SamplingParams, checked_int
 from msa_jax.engine.runner import Runner, use_compile_cache
 from msa_jax.model import Transformer
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
+from msa_jax.sharding import Mesh, check_mesh, from_each_process
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.text import Codec, Prompt, TextStream, as_prompts, cut_at_stop
 from msa_jax.weights import load_config, load_model, load_tokenizer
 from msa_jax.weights.drafts import check_draft, load_drafter
+from msa_jax.weights.load import stored_formats
+from msa_jax.weights.placing import shard_model
 from msa_jax.weights.sources import Source
 
 
@@ -58,6 +63,8 @@ class LLM:
         backend: Which kernels run.
         max_len: The most tokens in a prompt and its completion. By default 32,768, or the model's limit if lower.
         num_pages: The size of the cache. By default it follows from free memory.
+        mesh: The devices to spread the model over, from `make_mesh`. A loaded model's default is its own. `num_pages`,
+            `max_batch` and `chunk_size` then count for each `data` rank.
         draft: An `NGramDraft`, `Eagle3Draft` or `MTPDraft`, for speculative decoding.
         max_batch: The most requests that run at once. By default 128, or 16 on a CPU.
         chunk_size: The most prompt tokens in one step. By default 8,192, or 1,024 on a CPU.
@@ -75,6 +82,7 @@ class LLM:
         max_len: int | None = None,
         num_pages: int | None = None,
         *,
+        mesh: Mesh | None = None,
         draft: Draft | None = None,
         max_batch: int | None = None,
         chunk_size: int | None = None,
@@ -83,7 +91,8 @@ class LLM:
     ) -> None:
         # Loading can take many minutes, so all that can be checked is checked first.
         config = source.config if isinstance(source, Transformer) else load_config(source)
-        sizes = _sizes(config, max_len, max_batch, chunk_size)
+        sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=jax.default_backend() == "cpu")
+        check_mesh(mesh, config)
         if backend not in get_args(pk.Backend):
             raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(get_args(pk.Backend))}")
         if num_pages is not None:
@@ -94,14 +103,20 @@ class LLM:
 
         use_compile_cache()
         if isinstance(source, Transformer):
-            self.model = source
             if dtype is not None and parse_dtype("dtype", dtype, MODEL_DTYPES) != source.dtype:
                 raise ValueError(f"dtype is {dtype!r}, but the model was loaded in {source.dtype}")
+            if source.mesh is not None and mesh not in (None, source.mesh):
+                raise ValueError(f"mesh is {mesh}, but the model was loaded onto {source.mesh}")
+            self.model = shard_model(source, mesh) if mesh is not None and source.mesh is None else source
         else:
-            tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
-            self.model = load_model(
-                source, dtype or "bfloat16", index_dtype or "float8_e4m3fn", mtp=isinstance(draft, MTPDraft)
+            dtype, index_dtype, mtp = dtype or "bfloat16", index_dtype or "float8_e4m3fn", isinstance(draft, MTPDraft)
+            dtypes: dict[str, Any] = {"dtype": dtype, "index_dtype": index_dtype, "kv_dtype": kv_dtype}
+            needs = budget(
+                config, stored_formats(source), sizes, mesh, mtp_modules=mtp * config.num_mtp_modules, **dtypes
             )
+            needs.check(free_bytes(jax.local_devices()[0], mesh), num_pages)
+            tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+            self.model = load_model(source, dtype, index_dtype, mtp=mtp, mesh=mesh)
         drafter = None if draft is None else load_drafter(draft, self.model)
         if drafter is not None:
             sizes = dataclasses.replace(sizes, draft_len=drafter.num_tokens, lookahead=drafter.lookahead)
@@ -148,6 +163,7 @@ class LLM:
             with _naming_prompt(index):
                 tokens = self._codec.encode(prompt, self.max_len, f"set by {self._limit}")
             requests.append(Request(tokens, SamplingParams(), scoring=True, namespace=self._namespace()))
+        self._check_processes_agree(requests)
         for _ in self._engine.run(requests):
             pass
         return [request.logprobs for request in requests]
@@ -162,7 +178,15 @@ class LLM:
         for index, (prompt, item) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index):
                 requests.update(dict.fromkeys(self._samples(prompt, item, stream), index))
+        self._check_processes_agree(requests)
         return requests
+
+    def _check_processes_agree(self, requests: Iterable[Request]) -> None:
+        """Each process plans every step for itself, so with other requests they would hang, or mix their results."""
+        if jax.process_count() > 1:
+            digest = zlib.crc32(repr([(request.tokens, request.params) for request in requests]).encode())
+            if len(set(from_each_process(digest, self.model.mesh))) > 1:
+                raise ValueError("prompts or params differ between processes; every process must pass the same")
 
     def _samples(self, prompt: Prompt, params: SamplingParams, stream: bool = False) -> list[Request]:
         config = self.model.config
@@ -222,15 +246,6 @@ class LLM:
                     sent[request] = sent[request][0] + len(piece.token_ids), sent[request][1] + len(piece.text)
                     if piece.token_ids:
                         yield piece
-
-
-def _sizes(config: ModelConfig, max_len: int | None, max_batch: int | None, chunk_size: int | None) -> Sizes:
-    cpu = jax.default_backend() == "cpu"
-    default_len = min(32768, config.max_positions)
-    max_len = checked_int("max_len", default_len if max_len is None else max_len, 2, config.max_positions)
-    max_batch = checked_int("max_batch", (16 if cpu else 128) if max_batch is None else max_batch, 1, 4096)
-    chunk_size = checked_int("chunk_size", (1024 if cpu else 8192) if chunk_size is None else chunk_size, 1, 2**17)
-    return Sizes(config.block_size, max_len, max_batch, chunk_size)
 
 
 @contextlib.contextmanager

@@ -18,9 +18,12 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 
 DATA, MODEL = AXES = ("data", "model")
+_QUANTIZED_COLUMNS = 512
+"""The quantized kernel takes multiples of this. A quarter of M3's shared expert has 768, so it is padded."""
 
 type Mesh = jax.sharding.Mesh | AbstractMesh
 
@@ -89,28 +92,40 @@ def from_each_process(number: int, mesh: Mesh | None) -> list[int]:
     if mesh is None or jax.process_count() == 1:
         return [number]
     # JAX would cut a 64-bit integer to 32.
-    return multihost_utils.process_allgather(np.int64([number]).view(np.int32)).view(np.int64).ravel().tolist()
+    return (
+        multihost_utils.process_allgather(np.array([number], np.int64).view(np.int32)).view(np.int64).ravel().tolist()
+    )
 
 
 class Placement(NamedTuple):
     """Where a parameter `[..., out, in]` lies on the mesh."""
 
     spec: P = P()
-    rows: np.ndarray | None = None
-    """The original row in each stored row. A fused projection is stored rank by rank, so that an even cut gives each
-    rank its part of every projection. Rows that several ranks need are repeated."""
+    order: np.ndarray | None = None
+    """The original index of each stored row or column. A fused projection is stored rank by rank, so that an even cut
+    gives each rank its part of every projection. What several ranks need is repeated, and padding is repeats too."""
+    axis: int = 0
+    """The one that `order` runs along."""
+
+    def order_in(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """`order` for one array of the parameter. In a quantized one, a byte or a scale stands for several columns."""
+        if self.order is None or self.axis >= len(shape):
+            return None
+        step = (self.order.max() + 1) // shape[self.axis]
+        return self.order[::step] // step
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape if self.rows is None else (len(self.rows), *shape[1:])
+        order = self.order_in(shape)
+        return shape if order is None else (*shape[: self.axis], len(order), *shape[self.axis + 1 :])
 
     def sharding(self, mesh: Mesh, ndim: int) -> NamedSharding:
         """Of the parameter, or of one array of a quantized one."""
         return NamedSharding(mesh, P(*tuple(self.spec)[:ndim]))
 
 
-def placement(parameter: str, shape: tuple[int, ...], config: ModelConfig, mesh: Mesh) -> Placement:
+def placement(parameter: str, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:
     """The one table from parameters to the mesh. What it does not list is copied to every device."""
-    ranks, heads, groups = mesh.shape[MODEL], config.num_heads, config.num_kv_heads
+    shape, ranks, heads, groups = weight.shape, mesh.shape[MODEL], config.num_heads, config.num_kv_heads
 
     def fused(*projections: tuple[int, int]) -> Placement:
         """Each projection is a count of units, such as heads, and the rows in one."""
@@ -132,7 +147,10 @@ def placement(parameter: str, shape: tuple[int, ...], config: ModelConfig, mesh:
         case [*_, "gate_up", "weight"]:
             return fused((shape[0] // 2, 1), (shape[0] // 2, 1))
         case [*_, "out" | "down", "weight"]:
-            return Placement(P(None, MODEL))
+            own = shape[1] // ranks
+            padding = -own % _QUANTIZED_COLUMNS if isinstance(weight, pk.Quantized) and ranks > 1 else 0
+            columns = np.arange(ranks)[:, None] * own + np.arange(own + padding) % own
+            return Placement(P(None, MODEL), columns.ravel() if padding else None, axis=1)
         case [*_, "gate_up" | "down"]:
             return Placement(P(AXES))
     return Placement()

@@ -13,6 +13,7 @@ import typer
 from typer import Option
 
 import msa_jax
+from msa_jax.cli.plan import parse_mesh
 from msa_jax.engine.request import SamplingParams
 from msa_jax.speculative.drafts import Draft, Eagle3Draft, MTPDraft, NGramDraft
 
@@ -43,6 +44,7 @@ def generate(
     index_dtype: Annotated[str, Option(help="float8_e4m3fn, bfloat16 or float32.")] = "float8_e4m3fn",
     kv_dtype: Annotated[str | None, Option(help="As --index-dtype. [default: --dtype]")] = None,
     backend: Annotated[str, Option(help="auto, reference, mosaic, triton or interpret.")] = "auto",
+    mesh: Annotated[str | None, Option(help="Spread the model over devices.", metavar="DATAxMODEL")] = None,
     max_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer. [default: 32768]")] = None,
     num_pages: Annotated[int | None, Option(help="The cache's size. [default: from free memory]")] = None,
     max_batch: Annotated[int | None, Option(help="Requests at once. [default: 128; CPU 16]")] = None,
@@ -63,6 +65,7 @@ def generate(
         "index_dtype": index_dtype,
         "kv_dtype": kv_dtype,
         "backend": backend,
+        "mesh": None if mesh is None else msa_jax.make_mesh(*parse_mesh(mesh)),
         "max_len": max_len,
         "num_pages": num_pages,
         "max_batch": max_batch,

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+from msa_jax.config import ModelConfig
+from msa_jax.engine.request import checked_int
+
 _PREFILL_REQUESTS = 16
 """The prefill kernels' workspace grows with the request rows of a bucket, whether they are live or not."""
 
@@ -51,3 +54,13 @@ class Sizes:
         chunks = [self.chunk_size // n for n in (16, 4) if self.chunk_size // n >= 64] + [self.chunk_size]
         decode = [Bucket(True, batch, batch * (self.draft_len + 1)) for batch in batches]
         return decode + [Bucket(False, self.prefill_requests, chunk) for chunk in chunks]
+
+
+def checked_sizes(
+    config: ModelConfig, max_len: int | None, max_batch: int | None, chunk_size: int | None, *, cpu: bool
+) -> Sizes:
+    default_len = min(32768, config.max_positions)
+    max_len = checked_int("max_len", default_len if max_len is None else max_len, 2, config.max_positions)
+    max_batch = checked_int("max_batch", (16 if cpu else 128) if max_batch is None else max_batch, 1, 4096)
+    chunk_size = checked_int("chunk_size", (1024 if cpu else 8192) if chunk_size is None else chunk_size, 1, 2**17)
+    return Sizes(config.block_size, max_len, max_batch, chunk_size)

@@ -2,11 +2,14 @@
 
 import contextlib
 import itertools
+import operator
 import threading
 from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import jax
 
+from msa_jax.engine.ranks import Ranks
 from msa_jax.engine.request import Request
 from msa_jax.engine.runner import Outputs, Runner
 from msa_jax.engine.scheduler import Plan, Scheduler
@@ -15,7 +18,7 @@ from msa_jax.engine.scheduler import Plan, Scheduler
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.sizes, runner.num_pages)
+        self.scheduler = self._new_scheduler()
         self.num_prefilled = 0
         self.num_generated = 0
         self._in_flight: tuple[Plan, Outputs] | None = None
@@ -30,15 +33,16 @@ class Engine:
         with self.lock, self._turn():
             scheduler = self.scheduler
         source, lengths = iter(requests), dict[Request, int]()
+        seats = self.runner.num_ranks * self.runner.sizes.max_batch
         try:
             while True:
-                arrivals = list(itertools.islice(source, 2 * self.runner.sizes.max_batch - len(lengths)))
+                arrivals = list(itertools.islice(source, 2 * seats - len(lengths)))
                 lengths.update((request, len(request.tokens)) for request in arrivals)
                 if not lengths:
                     return
                 with self.lock, self._turn():
                     if current := scheduler is self.scheduler:
-                        scheduler.waiting.extend(arrivals)
+                        scheduler.add(arrivals)
                         self._step()
                     advanced = [r for r, length in lengths.items() if r.finish_reason or len(r.tokens) > length]
                     for request in advanced:
@@ -57,12 +61,16 @@ class Engine:
             for bucket in self.runner.sizes.buckets():
                 self.runner.warm(bucket)
 
+    def _new_scheduler(self) -> Scheduler | Ranks:
+        sizes, num_pages, count = self.runner.sizes, self.runner.num_pages, self.runner.num_ranks
+        return Scheduler(sizes, num_pages) if count == 1 else Ranks(sizes, num_pages, count)
+
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Ctrl-C can land on any line of a step, so after an unfinished turn the engine starts from empty pages."""
         if self._torn:
             self._in_flight = None
-            self.scheduler = Scheduler(self.runner.sizes, self.runner.num_pages)
+            self.scheduler = self._new_scheduler()
             self.runner.restore()
         self._torn = True
         yield
@@ -77,7 +85,12 @@ class Engine:
         self.scheduler.retire()
 
     def _collect(self, plan: Plan, outputs: Outputs) -> None:
-        choice, logprobs, scores = jax.device_get(outputs)
+        count = self.runner.num_ranks
+        by_rank = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), jax.device_get(outputs))
+        for rank, share in enumerate(plan.by_rank(count)):
+            self._collect_rank(share, *jax.tree.map(operator.itemgetter(rank), by_rank))
+
+    def _collect_rank(self, plan: Plan, choice: Any, logprobs: Any, scores: Any) -> None:
         tokens, accepted, drafted = (array.tolist() for array in choice)
         next_row = 0
         for b, (request, _, emits, start, end) in enumerate(plan.rows):

@@ -123,6 +123,8 @@ class Request:
         self.cached = 0
         """Prompt tokens whose pages were found in the pool."""
 
+        self.rank = 0
+        """The rank of the mesh's `data` axis that holds its seat and pages."""
         self.seat = -1
         """The index of its decoding state on the device, while it runs."""
         self.pages = array("i")

@@ -8,16 +8,21 @@ from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
 from msa_jax.engine import memory, step
 from msa_jax.engine.batch import pack
 from msa_jax.engine.buckets import Bucket, Sizes
+from msa_jax.engine.mesh_step import BY_RANK, MeshStep
 from msa_jax.engine.scheduler import Plan
 from msa_jax.model import Transformer
 from msa_jax.sampling import Mode
+from msa_jax.sharding import DATA, axis_size
 from msa_jax.speculative.drafter import Drafter
 
 # A step is hundreds of short launches. This puts even the shortest runs of them into CUDA graphs. Custom calls, and so
@@ -40,11 +45,15 @@ def _jit(function: Callable[..., Any], static: tuple[int, ...] = (), donate: tup
 
 # Programs are compared by identity, which is quick, so equal ones must be one object to share their compiled steps.
 _program = functools.cache(step.Program)
+_mesh_step = functools.cache(MeshStep)
 
 
 def use_compile_cache() -> None:
-    """Keep compiled steps between runs, unless the user has chosen a folder or turned JAX's cache off."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    """Keep compiled steps between runs, unless the user has chosen a folder or turned JAX's cache off.
+
+    Of several processes only the first writes to it, so they need a folder that all can see, which the user must name.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         compilation_cache.set_cache_dir(str(home / "msa-jax" / "xla"))
         compilation_cache.reset_cache()
@@ -66,8 +75,16 @@ class Runner:
         leaves, tree = jax.tree.flatten(state)
         self.sizes = sizes
         self.program = _program(graph, tree, sizes, backend)
-        self.device = next(iter(leaves[0].devices()))
-        self.weights = jax.device_put(leaves, self.device)
+        self.mesh, self.num_ranks = model.mesh, axis_size(model.mesh, DATA)
+        self.device = leaves[0].addressable_shards[0].device
+        self.step: Any = step
+        if self.mesh is None:
+            self.weights = jax.device_put(leaves, self.device)
+        else:
+            # A drafter's own weights are not on the mesh yet. Every device gets a copy.
+            specs = tuple(x.sharding.spec if getattr(x.sharding, "mesh", None) == self.mesh else P() for x in leaves)
+            self.weights = jax.device_put(leaves, [NamedSharding(self.mesh, spec) for spec in specs])
+            self.step = _mesh_step(self.mesh, specs)
 
         def allocate(num_pages: int) -> tuple[Any, Any, step.Seats]:
             seats = jnp.zeros((sizes.max_batch, sizes.draft_len + 1), jnp.int32), jnp.zeros(sizes.max_batch, jnp.int32)
@@ -87,6 +104,9 @@ class Runner:
         if self.caches is None or any(array.is_deleted() for array in state):
             del state
             self.caches = self.draft_state = self.seats = None
+            if self.mesh is not None:
+                self.caches, self.draft_state, self.seats = self.step.allocate(lambda: self._allocate(self.num_pages))
+                return
             # A step's outputs are committed to their device. So must its first inputs be, or it compiles twice.
             with jax.default_device(self.device):
                 self.caches, self.draft_state, self.seats = jax.device_put(self._allocate(self.num_pages), self.device)
@@ -108,17 +128,23 @@ class Runner:
         for mode in get_args(Mode):
             jax.block_until_ready(self._run(Plan(bucket, []), mode, logprobs=True, scores=not bucket.decode))
 
+    def _pack(self, plan: Plan) -> np.ndarray | jax.Array:
+        if self.mesh is None:
+            return pack(plan, self.sizes, self.num_pages)
+        packed = np.concatenate([pack(share, self.sizes, self.num_pages) for share in plan.by_rank(self.num_ranks)])
+        return jax.make_array_from_callback(packed.shape, NamedSharding(self.mesh, BY_RANK), packed.__getitem__)
+
     def _run(self, plan: Plan, mode: Mode, logprobs: bool, scores: bool) -> Outputs:
         program, weights, bucket = self.program, self.weights, plan.bucket
-        packed = pack(plan, self.sizes, self.num_pages)
-        forward = _jit(step.forward, static=(0, 1), donate=(3,))
+        packed = self._pack(plan)
+        forward = _jit(self.step.forward, static=(0, 1), donate=(3,))
         self.caches, candidates, hidden, rows = forward(program, bucket, weights, self.caches, self.seats, packed)
-        choice, self.seats = _jit(step.choose, static=(0,))(mode, candidates, self.seats)
+        choice, self.seats = _jit(self.step.choose, static=(0,))(mode, candidates, self.seats)
         if rows is not None:
-            propose = _jit(step.propose, static=(0,), donate=(2,))
+            propose = _jit(self.step.propose, static=(0,), donate=(2,))
             self.draft_state, self.seats = propose(program, weights, self.draft_state, self.seats, rows)
         return Outputs(
             choice,
-            _jit(step.logprobs)(candidates.logits, choice.tokens) if logprobs else None,
-            _jit(step.score, static=(0, 1))(program, bucket, weights, hidden, packed) if scores else None,
+            _jit(self.step.logprobs)(candidates.logits, choice.tokens) if logprobs else None,
+            _jit(self.step.score, static=(0, 1))(program, bucket, weights, hidden, packed) if scores else None,
         )

@@ -5,6 +5,7 @@ may be shared as soon as the step that fills it is planned, and reused as soon a
 """
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msa_jax.engine.buckets import Bucket, Sizes
@@ -29,6 +30,12 @@ class Plan(NamedTuple):
     bucket: Bucket
     rows: list[Row]
 
+    def by_rank(self, num_ranks: int) -> list["Plan"]:
+        plans = [Plan(self.bucket, []) for _ in range(num_ranks)]
+        for row in self.rows:
+            plans[row.request.rank].rows.append(row)
+        return plans
+
 
 class Scheduler:
     """First come, first served, with prefill before decode. When pages run out, the youngest request starts over."""
@@ -42,13 +49,20 @@ class Scheduler:
         self._seats = list(range(sizes.max_batch))
         self.buckets = sizes.buckets()
 
+    def add(self, requests: Iterable[Request]) -> None:
+        self.waiting.extend(requests)
+
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run before the step in flight is collected."""
         self.retire()
-        if rows := self._prefill_rows():
+        return self.plan_of_kind(decode=False) or self.plan_of_kind(decode=True)
+
+    def plan_of_kind(self, decode: bool) -> Plan | None:
+        """A decode step may be asked for only when there is no prefill step."""
+        if not decode and (rows := self._prefill_rows()):
             num_rows = sum(row.end - row.start for row in rows)
             return Plan(next(b for b in self.buckets if not b.decode and b.num_rows >= num_rows), rows)
-        if rows := self._decode_rows():
+        if decode and (rows := self._decode_rows()):
             return Plan(next(b for b in self.buckets if b.decode and b.num_requests >= len(rows)), rows)
         return None
 

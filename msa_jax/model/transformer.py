@@ -210,7 +210,7 @@ def _call_on_mesh(model: Transformer, tokens: jax.Array, lengths: jax.Array, bac
         return nnx.merge(graph, state)._whole(pack(tokens, spans), spans, backend)
 
     def specs(path: tuple, variable: nnx.Variable) -> nnx.Variable:
-        where = placement(".".join(map(str, path)), variable.get_value().shape, config, mesh)
+        where = placement(".".join(map(str, path)), variable.get_value(), config, mesh)
         return jax.tree.map(lambda x: where.sharding(mesh, x.ndim).spec, variable)
 
     in_specs, empty = (nnx.map_state(specs, state), P(DATA), P(DATA)), -len(tokens) % mesh.shape[DATA]

@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
 from msa_jax.model.attention import Attention
-from msa_jax.model.linear import Linear
+from msa_jax.model.linear import Linear, Vocabulary
 from msa_jax.model.mlp import MLP
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows
@@ -41,7 +41,9 @@ class Eagle3Drafter(Drafter):
     def __init__(self, config: Eagle3Config, num_tokens: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config, self.num_tokens, self.taps = config, num_tokens, config.taps
         layer, width = config.layer, config.layer.hidden_size
-        self.embed = nnx.data(Linear(width, layer.vocab_size, dtype=dtype, rngs=rngs) if config.own_embedding else None)
+        self.embed = nnx.data(
+            Vocabulary(width, layer.vocab_size, dtype=dtype, rngs=rngs) if config.own_embedding else None
+        )
         self.fc_norm = nnx.List(RMSNorm(config.target_hidden_size, layer) for _ in config.taps if config.fc_norm)
         self.fc = Linear(len(config.taps) * config.target_hidden_size, width, dtype=dtype, rngs=rngs)
         self.embed_norm, self.hidden_norm, self.mlp_norm, self.norm = (RMSNorm(width, layer) for _ in range(4))
@@ -87,7 +89,7 @@ class Eagle3Drafter(Drafter):
         spans: pk.Spans,
         backend: pk.Backend,
     ) -> tuple[jax.Array, pk.Cache]:
-        embedding = (model.embed if self.embed is None else self.embed).weight[...][tokens]
+        embedding = (model.embed if self.embed is None else self.embed).lookup(tokens)
         x = jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(feature)], axis=-1)
         update, cache, _ = self.attention.forward(x, cache, Rows.of(spans, len(x), self.config.layer), backend=backend)
         x = feature + update

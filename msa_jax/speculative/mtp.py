@@ -62,7 +62,7 @@ class MTPDrafter(Drafter):
         for depth, cache in enumerate(state.caches):
             module = model.mtp[depth % len(model.mtp)]
             # The embedding is zeroed at position 0, as vLLM does.
-            embedding = model.embed.weight[...][token_at(request, position + depth + 1, ahead)]
+            embedding = model.embed.lookup(token_at(request, position + depth + 1, ahead))
             hidden, cache = module(jnp.where(position[:, None] > 0, embedding, 0), hidden, cache, rows, backend=backend)
             draft = model.logits(module.norm(hidden[jnp.cumsum(q_lens) - 1])).argmax(axis=-1).astype(jnp.int32)
             if depth + 1 < count:

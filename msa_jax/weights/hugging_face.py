@@ -106,7 +106,7 @@ class Shards:
         codes, scales = joined(spelling.codes, like.codes), joined(spelling.scales, like.scales)
         if spelling.row_scales is None:
             return pk.Quantized(codes, scales)
-        factors = np.float32([self.tensors[name + spelling.row_scales].read().item() for name in pieces])
+        factors = np.array([self.tensors[name + spelling.row_scales].read().item() for name in pieces], np.float32)
         repeats = [math.prod(shape[:-1]) for shape in pieces.values()]
         per_row = np.repeat(1 / factors if spelling.divides else factors, repeats).reshape(like.row_scales.shape)
         return pk.Quantized(codes, scales, spread(per_row, where, mesh))
@@ -115,7 +115,8 @@ class Shards:
         self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell
     ) -> dict[str, _Recipe]:
         """Picks each parameter's tensors from the headers, so that every mismatch is reported before any is read."""
-        recipes, expected, problems = {}, {}, []
+        recipes, problems = {}, []
+        expected: dict[str, tuple[Shape, tuple[str, ...]]] = {}
         for name, like in wanted.items():
             pieces = max(spell(name, like.shape, config), key=lambda way: sum(map(self._holds, way)))
             ways = {piece: spelling_of(piece, self.tensors) for piece in pieces}

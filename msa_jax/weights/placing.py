@@ -16,12 +16,12 @@ from msa_jax.sharding import MODEL, Mesh, Placement, check_mesh, placement
 from msa_jax.weights.formats import format_of, group_size
 from msa_jax.weights.parameters import fill, parameters
 
-type Reader = Callable[[np.ndarray, slice], np.ndarray]
+type Reader = Callable[[np.ndarray, np.ndarray | slice], np.ndarray]
 """Gives those rows and columns of an array whose leading axes are flattened into rows."""
 
 
 def checked_placement(name: str, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:
-    where, ranks = placement(name, weight.shape, config, mesh), mesh.shape[MODEL]
+    where, ranks = placement(name, weight, config, mesh), mesh.shape[MODEL]
     if (format := format_of(weight)) and where.spec == P(None, MODEL) and weight.shape[1] // ranks % group_size(format):
         raise ValueError(
             f"mesh has model={ranks}, which leaves each device {weight.shape[1] // ranks} columns of {name}; "
@@ -36,13 +36,14 @@ def placed_like(like: Any, where: Placement, mesh: Mesh) -> jax.ShapeDtypeStruct
 
 def stream(read: Reader, like: jax.ShapeDtypeStruct, where: Placement, mesh: Mesh | None) -> jax.Array:
     """Builds an array from only the parts that this process's devices hold, reading each part once."""
-    numbered = np.arange(like.size // like.shape[-1]).reshape(like.shape[:-1])
-    numbered = numbered if where.rows is None else numbered[where.rows]
+    rows, columns = np.arange(like.size // like.shape[-1]).reshape(like.shape[:-1]), None
+    if (order := where.order_in(like.shape)) is not None:
+        rows, columns = (rows[order], None) if where.axis == 0 else (rows, order)
 
     @functools.cache
     def part(index: tuple[slice, ...]) -> np.ndarray:
-        rows = numbered[index[:-1]]
-        return read(rows.ravel(), index[-1]).reshape(*rows.shape, -1)
+        own = rows[index[:-1]]
+        return read(own.ravel(), index[-1] if columns is None else columns[index[-1]]).reshape(*own.shape, -1)
 
     if mesh is None:
         return jax.device_put(part((slice(None),) * like.ndim)).block_until_ready()
@@ -54,7 +55,7 @@ def spread(x: np.ndarray, where: Placement, mesh: Mesh | None) -> jax.Array:
     """A small array that every process holds whole."""
     if mesh is None:
         return jax.device_put(x)
-    x = x if where.rows is None else x[where.rows]
+    x = x if (order := where.order_in(x.shape)) is None else x.take(order, where.axis)
     return jax.make_array_from_callback(x.shape, where.sharding(mesh, x.ndim), x.__getitem__)
 
 
@@ -63,19 +64,20 @@ def place(x: Any, where: Placement, mesh: Mesh) -> Any:
     target = placed_like(x, where, mesh)
     if isinstance(x, jax.ShapeDtypeStruct):
         return target
-    if where.rows is None:
+    if (order := where.order_in(x.shape)) is None:
         return jax.device_put(x, target.sharding)
-    return _take_rows(target.sharding)(jax.device_put(x, NamedSharding(mesh, P())), where.rows)
+    return _take(where.axis, target.sharding)(jax.device_put(x, NamedSharding(mesh, P())), order)
 
 
 @functools.cache
-def _take_rows(sharding: NamedSharding) -> Callable[[jax.Array, np.ndarray], jax.Array]:
-    return jax.jit(lambda x, rows: x[rows], out_shardings=sharding)
+def _take(axis: int, sharding: NamedSharding) -> Callable[[jax.Array, np.ndarray], jax.Array]:
+    return jax.jit(lambda x, order: x.take(order, axis, mode="clip"), out_shardings=sharding)
 
 
-def unplace(x: jax.Array, where: Placement) -> Any:
-    """The inverse of `place`. Rows are put back in order on the host, since the devices may be full."""
-    return x if where.rows is None else np.asarray(x)[np.unique(where.rows, return_index=True)[1]]
+def unplace(x: jax.Array, like: jax.ShapeDtypeStruct, where: Placement) -> Any:
+    """The inverse of `place(like)`. The order is restored on the host, since the devices may be full."""
+    order = where.order_in(like.shape)
+    return x if order is None else np.asarray(x).take(np.unique(order, return_index=True)[1], where.axis)
 
 
 def set_mesh(model: Transformer, mesh: Mesh | None) -> None:

@@ -87,8 +87,9 @@ def _off_mesh(model: Transformer) -> dict[str, Any]:
     weights = parameters(model)
     if model.mesh is not None:
         for name, like in parameters(abstract_model(model.config, model.dtype, mtp_modules=len(model.mtp))).items():
-            where = placement(name, like.shape, model.config, model.mesh)
-            weights[name] = jax.tree.map(functools.partial(unplace, where=where), weights[name])
+            like = in_format(name, like, format_of(weights[name]))
+            where = placement(name, like, model.config, model.mesh)
+            weights[name] = jax.tree.map(functools.partial(unplace, where=where), weights[name], like)
     return weights
 
 
@@ -127,15 +128,15 @@ def restore(
     def target(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         if mesh is None:
             sharding: Any = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        else:  # Orbax cuts only evenly, so a weight whose rows are reordered is read whole, and cut on the devices.
-            sharding = (places[name] if places[name].rows is None else Placement()).sharding(mesh, x.ndim)
+        else:  # Orbax cuts only evenly, so a weight that is reordered is read whole, and cut on the devices.
+            sharding = (places[name] if places[name].order is None else Placement()).sharding(mesh, x.ndim)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     arrays = {}
     with loading(likes) as advance:
         for _, names in itertools.groupby(likes, key=lambda name: name.split(".")[:2]):
             layer = {name: jax.tree.map(functools.partial(target, name), likes[name]) for name in names}
-            for name, weight in jax.tree.structure(layer).unflatten(_read(path, _flat(layer))).items():
+            for name, weight in jax.tree.unflatten(jax.tree.structure(layer), _read(path, _flat(layer))).items():
                 if mesh is not None:
                     weight = jax.tree.map(functools.partial(place, where=places[name], mesh=mesh), weight)
                 arrays[name] = weight

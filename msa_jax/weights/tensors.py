@@ -69,7 +69,7 @@ def list_tensors(path: Path) -> list[Tensor]:
     ]
 
 
-def read_rows(tensors: Sequence[Tensor], rows: np.ndarray, columns: slice, dtype: np.dtype) -> np.ndarray:
+def read_rows(tensors: Sequence[Tensor], rows: np.ndarray, columns: np.ndarray | slice, dtype: np.dtype) -> np.ndarray:
     """`concatenate(tensors)[rows, columns]`, without reading any other row."""
     width = tensors[0].width
     starts = np.cumsum([0, *(tensor.num_rows for tensor in tensors)])
@@ -77,7 +77,7 @@ def read_rows(tensors: Sequence[Tensor], rows: np.ndarray, columns: slice, dtype
     chunk = np.arange(len(rows)) // max(_READ_ELEMENTS // width, 1)
     # One read takes a run of consecutive rows of one tensor.
     breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owner) != 0) | (np.diff(chunk) != 0)) + 1
-    out = np.empty((len(rows), len(range(width)[columns])), dtype)
+    out = np.empty((len(rows), len(np.arange(width)[columns])), dtype)
 
     def read(first: int, end: int) -> None:
         out[first:end] = tensors[owner[first]].rows(int(rows[first] - starts[owner[first]]), end - first)[:, columns]

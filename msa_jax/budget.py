@@ -1,0 +1,71 @@
+"""What a model needs of each device's memory, worked out from its config alone."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from jax.typing import DTypeLike
+
+from msa_jax.config import ModelConfig
+from msa_jax.engine import memory
+from msa_jax.engine.buckets import Sizes
+from msa_jax.sharding import Mesh, check_mesh, planned_mesh
+from msa_jax.weights.formats import in_format
+from msa_jax.weights.parameters import abstract_model, parameters
+from msa_jax.weights.placing import checked_placement, set_mesh
+from msa_jax.weights.progress import num_bytes
+
+
+class Budget(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int
+    workspace: int
+    page: int
+    """One page of every layer's cache."""
+
+    def pages(self, available: int) -> int:
+        return max(memory.pages_within(available - self.weights, self.workspace, self.page), 0)
+
+    def check(self, available: int, num_pages: int | None) -> None:
+        """Refuses what the engine would refuse after the load. A pool of a given size is the user's own risk."""
+        fits = self.pages(available) > 0 if num_pages is None else self.weights + num_pages * self.page <= available
+        if not fits:
+            beside = f"{gib(self.workspace)} of workspace and a cache"
+            beside = beside if num_pages is None else f"{gib(num_pages * self.page)} for num_pages={num_pages}"
+            raise ValueError(
+                f"the model does not fit: each device has {gib(available)}, and needs {gib(self.weights)} of weights, "
+                f"{beside}; `msa plan` compares meshes and formats"
+            )
+
+
+def budget(
+    config: ModelConfig,
+    format_of: Callable[[str], str | None],
+    sizes: Sizes,
+    mesh: Mesh | None,
+    *,
+    dtype: DTypeLike,
+    index_dtype: DTypeLike | None,
+    kv_dtype: DTypeLike | None,
+    mtp_modules: int = 0,
+) -> Budget:
+    """Builds the model out of shapes, and places them by the table that the loader uses."""
+    mesh = planned_mesh(1, 1) if mesh is None else mesh
+    check_mesh(mesh, config)
+    model, weights = abstract_model(config, dtype, index_dtype, mtp_modules), 0
+    for name, like in parameters(model).items():
+        stored = in_format(name, like, format_of(name))
+        where = checked_placement(name, stored, config, mesh)
+        for x in jax.tree.leaves(stored):
+            weights += (
+                math.prod(where.sharding(mesh, x.ndim).shard_shape(where.stored_shape(x.shape))) * x.dtype.itemsize
+            )
+    set_mesh(model, mesh)
+    page = num_bytes(jax.eval_shape(lambda: model.init_cache(1, kv_dtype)))
+    return Budget(weights, memory.workspace_bytes(config, sizes, model.dtype.itemsize, mesh), page)
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

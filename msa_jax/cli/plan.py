@@ -1,0 +1,84 @@
+"""`msa plan`: will it fit, and how much context is left?"""
+
+import math
+import os
+import re
+from typing import Annotated
+
+import typer
+from typer import Option
+
+_GIB = {"a100": 79, "h100": 79, "h200": 139}
+"""What a program can have of each card, rounded down. The A100 is the 80 GB one."""
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A folder, a Hub id or minimax-m3. Only its config is read.")] = (
+        "minimax-m3"
+    ),
+    gpu: Annotated[str, Option(help="a100, h100, h200, or a device's memory in GiB.")] = "h100",
+    mesh: Annotated[str, Option(help="The mesh's shape.", metavar="DATAxMODEL")] = "1x1",
+    weights: Annotated[
+        str | None, Option(help="plain, mxfp8, or nvfp4 (with MXFP8 outside the experts). [default: as stored]")
+    ] = None,
+    dtype: Annotated[str, Option(help="bfloat16 or float32.")] = "bfloat16",
+    index_dtype: Annotated[str, Option(help="float8_e4m3fn, bfloat16 or float32.")] = "float8_e4m3fn",
+    kv_dtype: Annotated[str | None, Option(help="As --index-dtype. [default: --dtype]")] = None,
+    max_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer. [default: 32768]")] = None,
+    max_batch: Annotated[int | None, Option(help="Requests at once on each data rank. [default: 128]")] = None,
+    chunk_size: Annotated[int | None, Option(help="Prompt tokens a step on each data rank. [default: 8192]")] = None,
+    mem_fraction: Annotated[
+        float | None, Option(help="JAX's share of the memory. [default: $XLA_PYTHON_CLIENT_MEM_FRACTION, or 0.75]")
+    ] = None,
+) -> None:
+    """Print each device's memory for weights, workspace and cache. It exits with 1 if the model does not fit."""
+    from msa_jax.budget import budget, gib
+    from msa_jax.engine.buckets import checked_sizes
+    from msa_jax.sharding import planned_mesh
+    from msa_jax.weights.formats import MXFP8, NVFP4, Formats
+    from msa_jax.weights.load import load_config, stored_formats
+
+    choices = {"plain": Formats(), MXFP8: Formats(MXFP8, MXFP8), NVFP4: Formats(MXFP8, NVFP4)}
+    if weights is not None and weights not in choices:
+        raise ValueError(f"--weights is {weights!r}; it must be one of {', '.join(choices)}")
+    if mem_fraction is None:
+        mem_fraction = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+    if not 0 < mem_fraction <= 1:
+        raise ValueError(f"--mem-fraction is {mem_fraction}; it must be above 0 and at most 1")
+    (data, ranks), capacity, config = parse_mesh(mesh), _capacity(gpu), load_config(model)
+    sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=False)
+    format_of = stored_formats(model) if weights is None else choices[weights].of
+    needs = budget(
+        config, format_of, sizes, planned_mesh(data, ranks), dtype=dtype, index_dtype=index_dtype, kv_dtype=kv_dtype
+    )
+
+    available = math.floor(capacity * mem_fraction)
+    pages = needs.pages(available)
+    tokens = pages * sizes.page_size
+    lines = [
+        ("Available", available, f"{mem_fraction:.0%} of {gib(capacity)}"),
+        ("Weights", needs.weights, ""),
+        ("Workspace", needs.workspace, f"an estimate, for chunks of {sizes.chunk_size:,} tokens"),
+        ("Cache", pages * needs.page, f"{pages:,} pages, at {needs.page // sizes.page_size:,} bytes a token"),
+    ]
+    typer.echo(f"Each device of a mesh with data={data} and model={ranks}:")
+    for name, size, note in lines:
+        typer.echo(f"  {name:<10}{gib(size):>12}  {note}".rstrip())
+    if not pages:
+        typer.echo("It does not fit.")
+        raise typer.Exit(1)
+    typer.echo(f"Context: {tokens:,} tokens" + (f" on each data rank, {data * tokens:,} in all." if data > 1 else "."))
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    if not (shape := re.fullmatch(r"([0-9]+)[x×]([0-9]+)", text)):
+        raise ValueError(f"--mesh is {text!r}; it must be DATAxMODEL, such as 2x4")
+    return int(shape[1]), int(shape[2])
+
+
+def _capacity(gpu: str) -> int:
+    if gpu.lower() in _GIB:
+        return _GIB[gpu.lower()] << 30
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", gpu):
+        raise ValueError(f"--gpu is {gpu!r}; it must be one of {', '.join(_GIB)}, or a number of GiB")
+    return int(float(gpu) * 2**30)
