@@ -88,7 +88,8 @@ def test_a_stop_string_cuts_the_text_and_a_stream_never_shows_it():
 
 
 def test_a_streams_pieces_join_up_while_other_calls_run():
-    llm, params = small_llm(), dataclasses.replace(SAMPLED, n=2, logprobs=1, ignore_eos=True)
+    # Three samples leave one of the four seats to the other call.
+    llm, params = small_llm(), [dataclasses.replace(SAMPLED, n=n, logprobs=1, ignore_eos=True) for n in (2, 1)]
     pieces = []
     for piece in llm.stream(["a", "naïve 日本語"], params):
         pieces.append(piece)
