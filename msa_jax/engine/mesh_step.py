@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -34,14 +35,18 @@ class MeshStep:
         run = functools.partial(step.forward, program, bucket)
         return self._each_device(run, (list(self.weight_specs), _OWN, _OWN, BY_RANK), _OWN)(*arrays)
 
-    def choose(self, mode: sampling.Mode, *arrays: Any) -> Any:
+    def choose(self, mode: sampling.Mode, candidates: step.Candidates, seats: step.Seats) -> Any:
         """The `model` ranks hold equal logits, so they choose equal tokens without a word between them."""
 
         def run(candidates: step.Candidates, seats: step.Seats) -> Any:
+            if candidates.drafts is None:
+                candidates = candidates._replace(drafts=jnp.zeros((len(candidates.seat), 0), jnp.int32))
             choice, seats = step.choose(mode, candidates, seats)
             return _gather(choice), seats
 
-        return self._each_device(run, _OWN, (_FOR_HOST, _OWN))(*arrays)
+        # JAX 0.11's compiler crashes on an empty array that enters a `shard_map`.
+        drafts: Any = candidates.drafts if candidates.drafts.size else None
+        return self._each_device(run, _OWN, (_FOR_HOST, _OWN))(candidates._replace(drafts=drafts), seats)
 
     def propose(self, program: step.Program, *arrays: Any) -> Any:
         run = functools.partial(step.propose, program)

@@ -106,10 +106,16 @@ class Shards:
         codes, scales = joined(spelling.codes, like.codes), joined(spelling.scales, like.scales)
         if spelling.row_scales is None:
             return pk.Quantized(codes, scales)
-        factors = np.array([self.tensors[name + spelling.row_scales].read().item() for name in pieces], np.float32)
-        repeats = [math.prod(shape[:-1]) for shape in pieces.values()]
-        per_row = np.repeat(1 / factors if spelling.divides else factors, repeats).reshape(like.row_scales.shape)
-        return pk.Quantized(codes, scales, spread(per_row, where, mesh))
+        factors = [self.tensors[name + spelling.row_scales] for name in pieces]
+        piece_of_row = np.repeat(range(len(pieces)), [math.prod(shape[:-1]) for shape in pieces.values()])
+
+        def factor(piece: int) -> float:
+            stored = factors[piece].read().item()
+            if spelling.divides and stored == 0:
+                raise ValueError(f"{factors[piece].name} is 0; it divides the weights, so it must not be")
+            return 1 / stored if spelling.divides else stored
+
+        return pk.Quantized(codes, scales, spread(piece_of_row.reshape(like.row_scales.shape), factor, where, mesh))
 
     def _plan(
         self, wanted: Mapping[str, jax.ShapeDtypeStruct], config: ModelConfig, spell: Spell

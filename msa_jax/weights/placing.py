@@ -51,12 +51,17 @@ def stream(read: Reader, like: jax.ShapeDtypeStruct, where: Placement, mesh: Mes
     return jax.make_array_from_callback(target.shape, target.sharding, part).block_until_ready()
 
 
-def spread(x: np.ndarray, where: Placement, mesh: Mesh | None) -> jax.Array:
-    """A small array that every process holds whole."""
+def spread(keys: np.ndarray, value: Callable[[int], float], where: Placement, mesh: Mesh | None) -> jax.Array:
+    """The float32 array of each key's `value`, which is asked only for the keys that this process's devices hold."""
+    keys = keys if (order := where.order_in(keys.shape)) is None else keys.take(order, where.axis)
+
+    def part(index: Any) -> np.ndarray:
+        distinct, inverse = np.unique(keys[index], return_inverse=True)
+        return np.array([value(key) for key in distinct], np.float32)[inverse]
+
     if mesh is None:
-        return jax.device_put(x)
-    x = x if (order := where.order_in(x.shape)) is None else x.take(order, where.axis)
-    return jax.make_array_from_callback(x.shape, where.sharding(mesh, x.ndim), x.__getitem__)
+        return jax.device_put(part(...))
+    return jax.make_array_from_callback(keys.shape, where.sharding(mesh, keys.ndim), part)
 
 
 def place(x: Any, where: Placement, mesh: Mesh) -> Any:

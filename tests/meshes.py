@@ -1,0 +1,104 @@
+"""Scenarios that need several devices. JAX fixes their number at its start, so each runs in a process of its own.
+
+python -m tests.meshes SCENARIO ARGUMENT... prints its result as JSON.
+"""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+from msa_jax import LLM, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, make_mesh, save_model
+from msa_jax.budget import budget
+from msa_jax.weights.load import stored_formats
+from msa_jax.weights.parameters import parameters
+from msa_jax.weights.tensors import Tensor
+
+PROMPTS = [np.random.default_rng(n).integers(0, 251, n).tolist() for n in (61, 3, 38, 17, 45)]
+GREEDY = [SamplingParams(max_tokens=count, logprobs=1) for count in (6, 12, 2, 9, 4)]
+SAMPLED = SamplingParams(max_tokens=5, temperature=1.0, seed=3)
+
+
+def engine(source, mesh, every_bucket=False, **options):
+    """Its 12 pages a rank are too few for the prompts of one rank, so requests wait and are preempted."""
+    sizes = {"max_len": 80, "num_pages": 12, "max_batch": 3, "chunk_size": 32}
+    llm = LLM(source, dtype="float32", index_dtype="float32", mesh=mesh, **sizes | options)
+    for scheduler in getattr(llm._engine.scheduler, "schedulers", [llm._engine.scheduler]):
+        del scheduler.buckets[: 0 if every_bucket else -2]  # Each costs a compilation.
+    return llm
+
+
+def answers(llm, everything=False):
+    """Five requests leave three of eight ranks idle, and the last request runs with all other ranks idle."""
+    completions = llm.generate(PROMPTS, GREEDY) + llm.generate([PROMPTS[0]], GREEDY[0])
+    result = {"tokens": [c.token_ids for c in completions], "logprobs": [x for c in completions for x in c.logprobs]}
+    if everything:
+        result["sampled"] = [c.token_ids for c in llm.generate(PROMPTS, SAMPLED)]
+        result["scores"] = [x for scores in llm.score(PROMPTS) for x in scores]
+    return result
+
+
+def bytes_on(device, tree):
+    return sum(s.data.nbytes for x in jax.tree.leaves(tree) for s in x.addressable_shards if s.device == device)
+
+
+def eight_devices(plain, quantized, saved):
+    jax.config.update("jax_num_cpu_devices", 8)
+    results, last = {}, jax.devices()[3]
+    for name, source in ("1x4", plain), ("1x8", plain), ("8x1", plain), ("2x4", quantized):
+        mesh = make_mesh(*map(int, name.split("x")))
+        llm = engine(source, mesh, every_bucket=name == "2x4")
+        runner, dtypes = llm._engine.runner, dict.fromkeys(("dtype", "index_dtype", "kv_dtype"), "float32")
+        planned = budget(llm.model.config, stored_formats(source), runner.sizes, mesh, **dtypes)
+        results[name] = answers(llm, everything=name == "2x4") | {
+            "planned": [planned.weights, planned.page * llm.num_pages],
+            "held": [bytes_on(last, runner.weights), bytes_on(last, runner.caches)],
+        }
+
+    # From a quantized checkpoint to one mesh, through Orbax to another, and then called as a plain model.
+    save_model(llm.model, saved)
+    model = load_model(saved, mesh=make_mesh(2, 2))
+    tokens = np.array([prompt[:38] for prompt in PROMPTS[::2]])
+    results["logits"] = np.asarray(model(tokens, np.array([38, 0, 29]))).tolist()
+    return results
+
+
+def drafts(source, eagle):
+    jax.config.update("jax_num_cpu_devices", 4)
+    model, results = load_model(source), {}
+    for name, draft in ("ngram", NGramDraft(2, min_match=1)), ("mtp", MTPDraft(2)), ("eagle", Eagle3Draft(eagle, 2)):
+        results[name] = {"proposed": []}
+        for mesh in (None, make_mesh(2, 2)):
+            llm = engine(model, mesh, draft=draft)
+            llm.generate([PROMPTS[0] + PROMPTS[0][:5]], SamplingParams(max_tokens=1))
+            # Random drafts are never accepted, so they are read where they wait: in the first rank's last seat.
+            results[name]["proposed"].append(np.asarray(llm._engine.runner.seats.tokens)[2].tolist())
+        results[name]["tokens"] = [c.token_ids for c in llm.generate(PROMPTS, SamplingParams(max_tokens=6))]
+    return results
+
+
+def one_of_two_processes(source, port, index):
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+    experts_read, rows = set(), Tensor.rows
+
+    def watched(tensor, *span):
+        if ".experts." in tensor.name:
+            experts_read.add(int(tensor.name.split(".")[-3]))
+        return rows(tensor, *span)
+
+    Tensor.rows = watched
+    llm = engine(source, make_mesh(data=2, model=2))
+    try:
+        refusal = llm.generate([[int(index)]]) and ""
+    except ValueError as error:
+        refusal = str(error)
+    held = {x.is_fully_addressable for x in jax.tree.leaves(parameters(llm.model))}
+    return answers(llm) | {"experts_read": sorted(experts_read), "refusal": refusal, "whole": any(held)}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes nearly all of the time.
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
