@@ -1,7 +1,7 @@
 """`msa tune`'s sweep, compiled in many processes, with all its times kept.
 
-    python -m benchmarks.dispatch sweep.json           measure, unless the file exists, and judge the fit
-    python -m benchmarks.dispatch sweep.json --ship    and make it the table that the package ships for the H100
+python -m benchmarks.dispatch sweep.json           measure, unless the file exists, and judge the fit
+python -m benchmarks.dispatch sweep.json --ship    and make it the table that the package ships for the H100
 """
 
 import argparse
@@ -37,7 +37,9 @@ def main() -> None:
     ladders = sweep.fit(times)
     losses = sweep.losses(times, ladders)
     print(ladders)
-    print(f"held out: {len(losses)} points, {sum(loss > 1.05 for loss in losses.values())} more than 5% slower;", end=" ")
+    print(
+        f"held out: {len(losses)} points, {sum(loss > 1.05 for loss in losses.values())} more than 5% slower;", end=" "
+    )
     print(f"median {statistics.median(losses.values()):.3f}, worst {max(losses.values()):.3f}")
     if triton := [t[sweep.TRITON] / min(t[s] for s in t if s) for t in times.values() if sweep.TRITON in t]:
         print(f"Triton over Mosaic's best: from {min(triton):.2f} to {max(triton):.2f}")

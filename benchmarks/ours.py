@@ -189,7 +189,7 @@ def experts(tokens: int, kind: str) -> Measure:
 
     def call(shared: tuple, ids: jax.Array) -> jax.Array:
         routes, rows = grouped_mgpu.gather(shared[1], ids, jnp.ones(tokens, bool), 128)
-        return grouped_mgpu.product(rows, shared[0], routes.expert, routes.count, interpret=False)
+        return grouped_mgpu.product(rows, shared[0], routes.expert, routes.live, interpret=False)
 
     measure = timers(time=(call, (weight, Shape((tokens, 6144), BF16)), choices))
     expert_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weight)) / 128

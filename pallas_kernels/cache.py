@@ -51,11 +51,11 @@ class Cache:
 
     @property
     def kv_dtype(self) -> jnp.dtype:
-        return self._k.dtype
+        return element_dtype(self._k)
 
     @property
     def index_dtype(self) -> jnp.dtype | None:
-        return None if self._index is None else self._index.dtype
+        return None if self._index is None else element_dtype(self._index)
 
 
 def init_cache(
@@ -83,9 +83,13 @@ def init_cache(
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if not 0 < scale < math.inf:
             raise ValueError(f"{op}: {name} is {scale}; it must be positive and finite")
-    shape = (num_pages, num_kv_heads, page_size, head_dim)
-    index = jnp.zeros((num_pages, page_size, index_dim), index_dtype) if index_dim else None
-    return Cache(jnp.zeros(shape, kv_dtype), jnp.zeros(shape, kv_dtype), index, float(k_scale), float(v_scale))
+
+    def pool(dtype: DTypeLike, *shape: int) -> jax.Array:
+        # To scatter into an E4M3 array, XLA's CPU back end widens and copies all of it. Bytes it updates in place.
+        return jnp.zeros((num_pages, *shape), jnp.uint8 if dtype == FP8 and jax.default_backend() == "cpu" else dtype)
+
+    k, v = (pool(kv_dtype, num_kv_heads, page_size, head_dim) for _ in range(2))
+    return Cache(k, v, pool(index_dtype, page_size, index_dim) if index_dim else None, float(k_scale), float(v_scale))
 
 
 def read_pages(cache: Cache, page_ids: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -103,7 +107,7 @@ def copy_pages(cache: Cache, sources: ArrayLike, targets: ArrayLike) -> Cache:
     """Copy whole pages, index keys included. A pair with an id outside the pool is skipped."""
     sources, targets = jnp.asarray(sources), jnp.asarray(targets)
     targets = jnp.where(in_pool(sources, cache.num_pages) & (targets >= 0), targets, cache.num_pages)
-    return jax.tree.map(lambda pool: pool.at[targets].set(take_pages(pool, sources), mode="drop"), cache)
+    return jax.tree.map(lambda pool: pool.at[targets].set(pool[sources], mode="drop"), cache)
 
 
 def index_pool(op: str, cache: Cache) -> jax.Array:
@@ -112,13 +116,22 @@ def index_pool(op: str, cache: Cache) -> jax.Array:
     return cache._index
 
 
+def element_dtype(pool: jax.Array) -> jnp.dtype:
+    return FP8 if pool.dtype == jnp.uint8 else pool.dtype
+
+
+def typed(pool: jax.Array) -> jax.Array:
+    """A pool, or a part of one, as the numbers that it holds."""
+    return pool.view(element_dtype(pool))
+
+
 def in_pool(page: jax.Array, num_pages: int) -> jax.Array:
     return (page >= 0) & (page < num_pages)
 
 
 def take_pages(pool: jax.Array, ids: jax.Array, *inner: jax.Array) -> jax.Array:
     """`pool[ids, *inner]`, with zeros where JAX would wrap or clamp an id."""
-    return pool.at[jnp.where(ids < 0, len(pool), ids), *inner].get(mode="fill", fill_value=0)
+    return typed(pool.at[jnp.where(ids < 0, len(pool), ids), *inner].get(mode="fill", fill_value=0))
 
 
 def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 
-def check_array(op: str, name: str, x: Any, shape: tuple[int | str, ...], kind: type = jnp.floating) -> None:
+def check_array(op: str, name: str, x: Any, shape: tuple[int | str, ...], kind: Any = jnp.floating) -> None:
     """Raise unless `x` has this kind of dtype and this shape, in which a string stands for any size."""
     if not hasattr(x, "shape"):
         raise ValueError(f"{op}: {name} is a {type(x).__name__}; it must be an array")

@@ -57,14 +57,16 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore") if interpret else None,
-        **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="warpgroup" if warpgroups > 1 else None,
     )
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the swizzled tiles that WGMMA reads."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def row_layout(rows: int, vector: int) -> Layout:
@@ -100,6 +102,14 @@ def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_
 
 def load(ref: Ref, layout: Layout) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """To global memory, in any layout. From JAX 0.12 on, `ref[...] = value` insists on whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike, layout: Layout) -> jax.Array:

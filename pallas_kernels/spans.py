@@ -11,11 +11,11 @@ from pallas_kernels.checks import check_array, check_at_least
 
 
 class Tiles(NamedTuple):
-    """Runs of consecutive live rows that each lie within one request. Unused tiles have `count` 0."""
+    """Runs of consecutive live rows that each lie within one request. `live` counts them: 0 in an unused tile."""
 
     request: jax.Array
     row: jax.Array
-    count: jax.Array
+    live: jax.Array
     position: jax.Array
     """Of the tile's first row."""
 
@@ -46,7 +46,7 @@ class Spans:
 def live_rows(spans: Spans, num_rows: int, page_size: int) -> tuple[jax.Array, jax.Array]:
     """`Spans.rows`, with the rows of a request whose lengths contradict the shapes turned into padding."""
     tiles = _cut(spans, num_rows, page_size, 1, num_rows)
-    return tiles.request, jnp.where(tiles.count > 0, tiles.position, -1)
+    return tiles.request, jnp.where(tiles.live > 0, tiles.position, -1)
 
 
 def live_tiles(spans: Spans, num_rows: int, page_size: int, size: int) -> Tiles:
@@ -58,14 +58,14 @@ def live_tiles(spans: Spans, num_rows: int, page_size: int, size: int) -> Tiles:
 def rows_from_tiles(tiled: jax.Array, tiles: Tiles, num_rows: int, fill: float) -> jax.Array:
     """Pack `[tiles, size, ...]` back into `[num_rows, ...]`, with `fill` in the padding rows."""
     offset = jnp.arange(tiled.shape[1])
-    target = jnp.where(offset < tiles.count[:, None], tiles.row[:, None] + offset, num_rows)
+    target = jnp.where(offset < tiles.live[:, None], tiles.row[:, None] + offset, num_rows)
     return jnp.full((num_rows, *tiled.shape[2:]), fill, tiled.dtype).at[target].set(tiled, mode="drop")
 
 
 def tiles_from_rows(x: jax.Array, tiles: Tiles, size: int) -> jax.Array:
     """Spread `[num_rows, ...]` over `[tiles, size, ...]`, with zeros where a tile has no live row."""
     offset = jnp.arange(size)
-    source = jnp.where(offset < tiles.count[:, None], tiles.row[:, None] + offset, len(x))
+    source = jnp.where(offset < tiles.live[:, None], tiles.row[:, None] + offset, len(x))
     return x.at[source].get(mode="fill", fill_value=0)
 
 

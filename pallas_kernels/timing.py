@@ -1,6 +1,7 @@
 """Timing calls that are too short to time alone."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -50,8 +51,7 @@ def normal(seed: int, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
 
 def normal_like(tree: Any) -> Any:
     """Fill each `jax.ShapeDtypeStruct` of `tree` with unit-normal values. Arrays move to the device as they are."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(
-        normal(seed, x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x)
-        for seed, x in enumerate(leaves)
+    seeds = itertools.count()
+    return jax.tree.map(
+        lambda x: normal(next(seeds), x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x), tree
     )

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import pallas_kernels as pk
+from pallas_kernels.cache import element_dtype
 
 FP8, BF16 = jnp.float8_e4m3fn, jnp.bfloat16
 
@@ -24,7 +25,13 @@ def relative_error(got, want):
 
 
 def filled(cache, value):
-    return jax.tree.map(lambda pool: jnp.full_like(pool, value), cache)
+    """`value` is a number, or a function that gives a pool's numbers from its shape."""
+
+    def fill(pool):
+        numbers = value(pool.shape) if callable(value) else np.full(pool.shape, value, np.float32)
+        return jnp.asarray(numbers.astype(element_dtype(pool)).view(pool.dtype))
+
+    return jax.tree.map(fill, cache)
 
 
 @dataclasses.dataclass

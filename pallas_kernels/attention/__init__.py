@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
-from pallas_kernels.cache import Cache
+from pallas_kernels.cache import Cache, typed
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.spans import Spans, checked_spans
@@ -46,7 +46,7 @@ def _attention(
     if q.dtype.itemsize < 2:
         raise ValueError(f"{op}: q has dtype {q.dtype}; it must have 16 bits or more")
     if op == "sparse_attention":
-        check_array(op, "blocks", blocks, (len(q), cache.num_kv_heads, "top_k"), jnp.integer)  # type: ignore[arg-type]
+        check_array(op, "blocks", blocks, (len(q), cache.num_kv_heads, "top_k"), jnp.integer)
     spans = checked_spans(op, spans, len(q), cache.page_size)
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
@@ -57,7 +57,7 @@ def _attention(
     backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason, triton=triton)
     if backend == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
-    blocks = None if blocks is None else blocks.astype(jnp.int32)
+    blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
     if backend == "triton":
         from pallas_kernels.attention import sparse_triton
 

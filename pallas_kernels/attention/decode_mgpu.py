@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
@@ -53,10 +54,14 @@ def sparse(
 
         return Work(request_ref[row], row, position, tokens, count, block_at)
 
-    out = _attend(plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret)
+    partials, log_sums = _attend(
+        plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret
+    )
     if splits == 1:
-        return out[0]
-    return merge(*out, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret)
+        return partials
+    return merge(
+        partials, log_sums, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret
+    )
 
 
 def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
@@ -68,18 +73,18 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
     # Several waves, so that one long request among short ones still fills the GPU. The cuts follow a request's own
     # length alone, which keeps its rounding independent of its neighbours.
     splits = max(min(8 * wave // (len(tiles.row) * groups), wave // groups, width), 2)
-    lengths = jnp.where(tiles.count > 0, pl.cdiv(tiles.position + tiles.count, PAGE), 0)
+    lengths = jnp.where(tiles.live > 0, pl.cdiv(tiles.position + tiles.live, PAGE), 0)
     share = jnp.maximum(pl.cdiv(lengths, splits), min(pl.cdiv(len(tiles.row) * groups, 16), 8))
-    fields = jnp.stack([tiles.request, tiles.row, tiles.position, tiles.count, lengths, share], axis=1)
+    fields = jnp.stack([tiles.request, tiles.row, tiles.position, tiles.live, lengths, share], axis=1)
 
     def plan(fields_ref: Ref, tile: jax.Array, group: jax.Array, split: jax.Array) -> Work:
         request, row, position, tokens, length, share = (fields_ref[tile, i] for i in range(6))
         count = jnp.clip(length - split * share, 0, share)
         return Work(request, row, position, jnp.where(count > 0, tokens, 0), count, lambda i: split * share + i)
 
-    out = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
+    partials, log_sums = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
     counts = rows_from_tiles(jnp.repeat(pl.cdiv(lengths, share)[:, None], size, axis=1), tiles, rows, 0)
-    return merge(*out, jnp.repeat(counts, groups), interpret=interpret)
+    return merge(partials, log_sums, jnp.repeat(counts, groups), interpret=interpret)
 
 
 def _attend(
@@ -124,7 +129,7 @@ def _attend(
         def fetch_values(page: jax.Array) -> None:
             pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(v_ref.at[page, group], v_smem, v_ready))
 
-        def attend(factor: jax.Array, block: jax.Array, next_page: jax.Array, state: tuple) -> tuple:
+        def attend(factor: ArrayLike, block: jax.Array, next_page: jax.Array, state: tuple) -> tuple:
             top, totals, out = state
             plgpu.barrier_wait(k_ready)
             logits = steps.product(
@@ -160,7 +165,7 @@ def _attend(
                 fetch_values(next_page)
             return new_top, totals, out
 
-        def step(factor: jax.Array, i: jax.Array, carry: tuple) -> tuple:
+        def step(factor: ArrayLike, i: jax.Array, carry: tuple) -> tuple:
             state, (block, page) = carry
             next_block, next_page = locate(i + 1)
 
@@ -193,8 +198,8 @@ def _attend(
                 @pl.when(t < work.tokens)
                 def _(t: int = t) -> None:
                     slot, heads = ((work.row + t) * groups + group) * splits + split, slice(t * HEADS, (t + 1) * HEADS)
-                    out_ref.at[slot].transpose((1, 0))[...] = out[:, heads]
-                    log_sums_ref[slot] = log_sum[heads]
+                    mosaic.store(out_ref.at[slot].transpose((1, 0)), out[:, heads])
+                    mosaic.store(log_sums_ref.at[slot], log_sum[heads])
 
     return mosaic.launch(
         kernel,

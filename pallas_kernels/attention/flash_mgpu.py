@@ -84,7 +84,7 @@ def _attend(
     tiles = live_tiles(spans, rows, PAGE, size)
     num_tiles = stride = len(tiles.row)
     if masks is not None:
-        tiles = tiles._replace(count=jnp.clip(EARLY_BLOCKS * PAGE - tiles.position, 0, tiles.count))
+        tiles = tiles._replace(live=jnp.clip(EARLY_BLOCKS * PAGE - tiles.position, 0, tiles.live))
         # Most tiles are then empty, and starting a block costs more than looking at one. So a block takes several.
         stride = min(stride, pl.cdiv(4 * mosaic.multiprocessors(interpret), groups))
 
@@ -99,7 +99,7 @@ def _attend(
             @own_tiles
             def _(i: jax.Array) -> None:
                 tile = refs.tile(num_tiles - 1 - i)
-                pl.when(tile.count > 0)(lambda: _produce(refs, tile, group))
+                pl.when(tile.live > 0)(lambda: _produce(refs, tile, group))
                 if out is None:  # padding rows belong to no tile, but there are enough for each to clear `size` rows
                     pl.loop(i * size, jnp.minimum((i + 1) * size, rows))(lambda row: _clear(refs, row, group))
 
@@ -110,7 +110,7 @@ def _attend(
             @own_tiles
             def _(i: jax.Array) -> None:
                 tile = refs.tile(num_tiles - 1 - i)
-                pl.when(tile.count > 0)(
+                pl.when(tile.live > 0)(
                     lambda: _consume(refs, tile, group, warpgroup, scale * cache.k_scale, cache.v_scale)
                 )
 
@@ -144,12 +144,12 @@ def _clear(refs: _Refs, row: jax.Array, group: jax.Array) -> None:
     @pl.when(refs.positions[row] < 0)
     def _() -> None:
         zeros = mosaic.full((HEADS, DIM), 0, refs.out.dtype, mosaic.row_layout(HEADS, vector=8))
-        refs.out[row * refs.k.shape[1] + group] = zeros
+        mosaic.store(refs.out.at[row * refs.k.shape[1] + group], zeros)
 
 
 def _produce(refs: _Refs, tile: Tiles, group: jax.Array) -> None:
     """Fill the ring with the tile's pages, with zeros for the values that no token has written."""
-    num_pages, end = refs.k.shape[0], tile.position + tile.count
+    num_pages, end = refs.k.shape[0], tile.position + tile.live
     blocks = mosaic.div(end + PAGE - 1, PAGE)
 
     def source(pool: Ref, page: jax.Array) -> Ref:
@@ -213,7 +213,7 @@ def _consume(refs: _Refs, tile: Tiles, group: jax.Array, warpgroup: jax.Array, s
     """Attend for four of the tile's tokens. Those past its count repeat its last, and are not stored."""
     shape, log2_scale, (num_pages, groups) = (WGMMA_ROWS, PAGE), scale * mosaic.LOG2_E, refs.k.shape[:2]
     tokens = [warpgroup * TOKENS + t for t in range(TOKENS)]
-    pairs = [(tile.row + jnp.minimum(token, tile.count - 1)) * groups + group for token in tokens]
+    pairs = [(tile.row + jnp.minimum(token, tile.live - 1)) * groups + group for token in tokens]
     parts = [refs.q_smem.at[warpgroup, pl.ds(t * HEADS, HEADS)] for t in range(TOKENS)]
     for pair, part in zip(pairs, parts, strict=True):
         plgpu.copy_gmem_to_smem(refs.q.at[pair], part, refs.q_ready.at[warpgroup])
@@ -242,9 +242,9 @@ def _consume(refs: _Refs, tile: Tiles, group: jax.Array, warpgroup: jax.Array, s
     top, total = (mosaic.full(shape[:1], value, jnp.float32, WGMMA.reduce(1)) for value in (LOWEST, 0))
     state = top, total, mosaic.full(shape, 0, jnp.float32, WGMMA), refs.page(tile, 0)
     plgpu.barrier_wait(refs.q_ready.at[warpgroup])
-    _, total, out, _ = lax.fori_loop(0, mosaic.div(tile.position + tile.count + PAGE - 1, PAGE), attend, state)
+    _, total, out, _ = lax.fori_loop(0, mosaic.div(tile.position + tile.live + PAGE - 1, PAGE), attend, state)
     refs.q_smem[warpgroup] = steps.normalise(out, total, 0, v_scale)
     plgpu.commit_smem()
     for token, pair, part in zip(tokens, pairs, parts, strict=True):
-        pl.when(token < tile.count)(functools.partial(plgpu.copy_smem_to_gmem, part, refs.out.at[pair]))
+        pl.when(token < tile.live)(functools.partial(plgpu.copy_smem_to_gmem, part, refs.out.at[pair]))
     plgpu.wait_smem_to_gmem(0)

@@ -48,7 +48,7 @@ def merge(
         top, total = (mosaic.full((HEADS,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
         state = top, total, mosaic.full(shape, 0, jnp.float32, layout), locate(0)
         _, total, out, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
-        out_ref[pair] = normalise(out, total, 0, layout=layout)
+        mosaic.store(out_ref.at[pair], normalise(out, total, 0, layout=layout))
 
     return mosaic.launch(
         kernel,

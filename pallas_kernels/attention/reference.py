@@ -62,7 +62,7 @@ def _sweep(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, s
     def attend_tile(args: tuple[jax.Array, jax.Array | None, Tiles]) -> jax.Array:
         q, blocks, tile = args
         q = q.swapaxes(0, 1).reshape(groups, size * heads, dim)
-        end = jnp.where(tile.count > 0, tile.position + tile.count, 0)
+        end = jnp.where(tile.live > 0, tile.position + tile.live, 0)
 
         def visit(state: _Softmax, first: jax.Array) -> _Softmax:
             block = first + jnp.arange(step)

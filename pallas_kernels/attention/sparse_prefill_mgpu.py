@@ -31,10 +31,10 @@ UNUSED = 2**31 - 1
 
 
 class Tile(NamedTuple):
-    """Up to `TOKENS` choices of one page. Entries past `count` repeat the first."""
+    """Up to `TOKENS` choices of one page. Entries past the `live` ones repeat the first."""
 
     start: jax.Array
-    count: jax.Array
+    live: jax.Array
     key: jax.Array
     slots: list[jax.Array]
     """`(row * G + group) * top_k` plus the choice's rank."""
@@ -113,7 +113,7 @@ def _attend(
             key, first = entries[0]
             joins = [(other == key) & (key != UNUSED) & (start + t < end) for t, (other, _) in enumerate(entries)]
             taken = [jnp.where(joined, choice, first) for joined, (_, choice) in zip(joins, entries, strict=True)]
-            count = sum(joined.astype(jnp.int32) for joined in joins)
+            count = functools.reduce(jnp.add, [joined.astype(jnp.int32) for joined in joins])
             return Tile(start, count, key, [mosaic.div(c, PAGE) for c in taken], [c & (PAGE - 1) for c in taken])
 
         def page_refs(key: jax.Array) -> tuple[Ref, Ref]:
@@ -121,7 +121,7 @@ def _attend(
             return k_ref.at[page, group], v_ref.at[page, group]
 
         def fetch_queries(tile: Tile, buffer: jax.Array | int) -> None:
-            @pl.when(tile.count > 0)
+            @pl.when(tile.live > 0)
             def _() -> None:
                 for t, slot in enumerate(tile.slots):
                     rows = pl.ds(t * HEADS, HEADS)
@@ -153,17 +153,17 @@ def _attend(
                 rows = pl.ds(pl.multiple_of(place_of(tile) * HEADS, HEADS), tokens * HEADS)
                 plgpu.copy_smem_to_gmem(out_smem.at[: tokens * HEADS], out_ref.at[rows])
 
-            lax.switch(tile.count, [lambda: None, *(functools.partial(send_first, t + 1) for t in range(TOKENS))])
+            lax.switch(tile.live, [lambda: None, *(functools.partial(send_first, t + 1) for t in range(TOKENS))])
 
         def prefetch(tile: Tile, key_before: jax.Array) -> None:
-            @pl.when((tile.count > 0) & (tile.key != key_before))
+            @pl.when((tile.live > 0) & (tile.key != key_before))
             def _() -> None:
                 for ref in page_refs(tile.key):
                     plgpu.async_prefetch(ref)
 
         def step(state: tuple) -> tuple:
             (finished, tile, upcoming), buffer, held_key, held_limit = state
-            entries = read(upcoming.start + upcoming.count)
+            entries = read(upcoming.start + upcoming.live)
             lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
             changes = (tile.key != held_key) | (highest > held_limit)
             pl.when(changes)(lambda: change_page(tile.key, highest))
@@ -171,7 +171,7 @@ def _attend(
             def during_logits() -> None:
                 send(finished)
                 for t, slot in enumerate(tile.slots):
-                    places_ref[slot] = place_of(tile) + jnp.where(t < tile.count, t, 0)
+                    places_ref[slot] = place_of(tile) + jnp.where(t < tile.live, t, 0)
 
             plgpu.barrier_wait(q_ready.at[buffer])
             logits = steps.product(q_smem.at[buffer], k_smem.transpose((1, 0)), during_logits)
@@ -179,7 +179,7 @@ def _attend(
             top = logits.max(axis=1) * log2_scale
             weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
             total = weights.sum(axis=1)
-            following = tile_of(upcoming.start + upcoming.count, entries)
+            following = tile_of(upcoming.start + upcoming.live, entries)
 
             def during_values() -> None:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -192,15 +192,15 @@ def _attend(
             out_smem[...] = steps.normalise(out, total, 0, cache.v_scale)
             plgpu.commit_smem()
             # A short tile writes past its own places. The next tile overwrites that, and each stretch ends in a gap.
-            log_sums_ref[pl.ds(place_of(tile) * HEADS, WGMMA_ROWS)] = top + jnp.log2(total)
+            mosaic.store(log_sums_ref.at[pl.ds(place_of(tile) * HEADS, WGMMA_ROWS)], top + jnp.log2(total))
             return [tile, upcoming, following], 1 - buffer, tile.key, jnp.where(changes, highest, held_limit)
 
         first = tile_of(begin, read(begin))
         fetch_queries(first, 0)
-        second = tile_of(begin + first.count, read(begin + first.count))
+        second = tile_of(begin + first.live, read(begin + first.live))
         fetch_queries(second, 1)
-        state = [first._replace(count=jnp.int32(0)), first, second], jnp.int32(0), jnp.int32(-1), jnp.int32(0)
-        tiles, *_ = lax.while_loop(lambda state: state[0][1].count > 0, step, state)
+        state = [first._replace(live=jnp.int32(0)), first, second], jnp.int32(0), jnp.int32(-1), jnp.int32(0)
+        tiles, *_ = lax.while_loop(lambda state: state[0][1].live > 0, step, state)
         send(tiles[0])
         plgpu.wait_smem_to_gmem(0)
 

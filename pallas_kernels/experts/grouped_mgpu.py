@@ -11,13 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.cache import BF16
+from pallas_kernels.cache import BF16, FP8
 from pallas_kernels.dispatch import needs
 from pallas_kernels.experts import widen_mgpu as widen
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.experts.routes import Routes, combine, route
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref
-from pallas_kernels.quantized import Quantized, Weight
+from pallas_kernels.quantized import MXFP8_GROUP, NVFP4_GROUP, Quantized, Weight
 
 SCALES = 16
 """How many scales of a row one copy brings: TMA moves no less than 16 bytes."""
@@ -67,8 +67,8 @@ def expert_mlp(
 ) -> jax.Array:
     routes, rows = gather(x, expert_ids, live, down.shape[0])
     activation = functools.partial(swiglu, alpha=alpha, limit=limit)
-    inner = product(rows, gate_up, routes.expert, routes.count, activation, interpret=interpret)
-    return combine(product(inner, down, routes.expert, routes.count, interpret=interpret), routes, weights)
+    inner = product(rows, gate_up, routes.expert, routes.live, activation, interpret=interpret)
+    return combine(product(inner, down, routes.expert, routes.live, interpret=interpret), routes, weights)
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -112,9 +112,9 @@ def product(
     size, depth, stages, warpgroups, slices = dataclasses.astuple(
         Tiling.of(len(x) // len(expert), weight, bool(activation))
     )
-    codes, scales, row_scales = (weight.codes, weight.scales, weight.row_scales) if quantized else (weight, None, None)
-    nvfp4, steps, own_tokens = quantized and weight.nvfp4, columns // depth, size // warpgroups
-    code_depth = codes.shape[2] // steps
+    codes, scales, row_scales, *_ = *jax.tree.leaves(weight), None, None
+    nvfp4, steps, own_tokens = codes.dtype == jnp.uint8, columns // depth, size // warpgroups
+    code_depth, scale_depth = codes.shape[2] // steps, depth // (NVFP4_GROUP if nvfp4 else MXFP8_GROUP)
 
     def kernel(
         x_ref: Ref, codes_ref: Ref, scales_ref: Ref, row_scales_ref: Ref, expert_ref: Ref, count_ref: Ref, out_ref: Ref,
@@ -138,7 +138,7 @@ def product(
                 place = slot, warpgroup * slices + s
                 copy(codes_ref.at[expert, part, pl.ds(i * code_depth, code_depth)], codes_smem.at[place])
                 if quantized:
-                    first = (i * (scales.shape[2] // steps)) & -SCALES
+                    first = (i * scale_depth) & -SCALES
                     copy(scales_ref.at[expert, part, pl.ds(first, SCALES)], scales_smem.at[place])
 
         def release(i: jax.Array) -> None:
@@ -157,7 +157,7 @@ def product(
                     if not quantized:
                         plgpu.wgmma(acc, codes_smem.at[place], x_smem.at[slot].transpose((1, 0)))
                         continue
-                    first = (i * (scales.shape[2] // steps)) & (SCALES - 1)
+                    first = (i * scale_depth) & (SCALES - 1)
                     slabs = (widen.nvfp4 if nvfp4 else widen.mxfp8)(codes_smem.at[place], scales_smem.at[place], first)
                     for j, slab in enumerate(slabs):
                         plgpu.wgmma(acc, slab, x_smem.at[slot, :, pl.ds(j * widen.SLAB, widen.SLAB)].transpose((1, 0)))
@@ -183,7 +183,7 @@ def product(
                 outs = [out * mosaic.spread(factor, out.shape, 0) for out, factor in zip(outs, factors, strict=True)]
             for part, out in zip(weight_rows, [activation(*outs)] if activation else outs, strict=False):
                 transposed = plgpu.layout_cast(out.astype(x.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-                out_ref.at[pl.ds(tile * size, size), part].transpose((1, 0))[...] = transposed
+                mosaic.store(out_ref.at[pl.ds(tile * size, size), part].transpose((1, 0)), transposed)
 
     ring = stages, warpgroups * slices, WGMMA_ROWS
     return mosaic.launch(
@@ -195,7 +195,7 @@ def product(
         scratch={
             "x_smem": mosaic.operand((stages, size, depth), x.dtype),
             "codes_smem": mosaic.operand((*ring, code_depth), codes.dtype),
-            **({"scales_smem": plgpu.SMEM((*ring, SCALES), scales.dtype)} if quantized else {}),
+            **({"scales_smem": plgpu.SMEM((*ring, SCALES), FP8 if nvfp4 else jnp.uint8)} if quantized else {}),
             "ready": plgpu.Barrier(num_arrivals=warpgroups * (1 + slices * (1 + quantized)), num_barriers=stages),
             "free": plgpu.Barrier(num_arrivals=warpgroups),
         },

@@ -48,5 +48,5 @@ def expert_mlp(
         tokens, expert, count = tile
         return lax.cond(count > 0, mlp, lambda tokens, _: jnp.zeros_like(tokens), tokens, expert)
 
-    rows = lax.map(mlp_if_used, (x.at[routes.token].get(mode="fill", fill_value=0), routes.expert, routes.count))
+    rows = lax.map(mlp_if_used, (x.at[routes.token].get(mode="fill", fill_value=0), routes.expert, routes.live))
     return combine(rows.reshape(-1, x.shape[1]), routes, weights)

@@ -11,7 +11,7 @@ from pallas_kernels.spans import assign, starts_of
 class Routes(NamedTuple):
     expert: jax.Array
     """[tiles]: the expert of each tile."""
-    count: jax.Array
+    live: jax.Array
     """[tiles]: how many of its rows are used, from the first. Used tiles come before unused ones."""
     token: jax.Array
     """[tiles, size]: the token in each row; `T` in an unused one."""

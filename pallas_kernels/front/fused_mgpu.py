@@ -1,6 +1,5 @@
 """The whole attention front in one launch."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.cache import Cache, in_pool
+from pallas_kernels.cache import Cache, in_pool, typed
 from pallas_kernels.dispatch import needs
 from pallas_kernels.front.reference import Gains
 from pallas_kernels.mosaic import DIM, PAGE, Ref
@@ -83,7 +82,7 @@ def _run(prepare: Callable, inputs: tuple, out_type: list, cache: Cache, spans: 
     come before the first store, which keeps them in flight together.
     """
     request, position = live_rows(spans, len(inputs[0]), PAGE)
-    pools = [jax.new_ref(pool) for pool in jax.tree.leaves(cache)]
+    pools = [jax.new_ref(typed(pool)) for pool in jax.tree.leaves(cache)]
 
     def kernel(input_refs: tuple, table_ref: Ref, request_ref: Ref, position_ref: Ref, *out_refs: Ref) -> None:
         row = lax.axis_index("row")
@@ -112,8 +111,8 @@ def _run(prepare: Callable, inputs: tuple, out_type: list, cache: Cache, spans: 
     outputs = mosaic.launch(
         kernel, name="msa_front", grid={"row": len(position)}, out_type=out_type, interpret=interpret
     )(inputs, spans.page_table, request, position)
-    k, v, *index = (jax.freeze(pool) for pool in pools)
-    return outputs, dataclasses.replace(cache, _k=k, _v=v, _index=index[0] if index else None)
+    written = iter(pools)
+    return outputs, jax.tree.map(lambda pool: jax.freeze(next(written)).view(pool.dtype), cache)
 
 
 def _layout(heads: int) -> mosaic.Layout:
@@ -128,7 +127,7 @@ def _load(ref: Ref) -> Slabs:
 def _store(ref: Ref, slabs: Slabs, scale: float = 1.0) -> None:
     for i, slab in enumerate(slabs):
         scaled = slab if scale == 1 else slab.astype(jnp.float32) * (1 / scale)
-        ref[:, pl.ds(i * SLAB, SLAB)] = mosaic.convert(scaled, ref.dtype)
+        mosaic.store(ref.at[:, pl.ds(i * SLAB, SLAB)], mosaic.convert(scaled, ref.dtype))
 
 
 def _norm_and_rotate(slabs: Slabs, gain_ref: Ref | None, rope_ref: Ref, eps: float) -> Slabs:

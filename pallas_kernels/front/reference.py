@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.cache import Cache, round_to
+from pallas_kernels.cache import Cache, element_dtype, round_to
 from pallas_kernels.spans import Spans, live_rows
 
 
@@ -30,8 +30,8 @@ def append(cache: Cache, k: jax.Array, v: jax.Array, index_k: jax.Array | None, 
     offset = position % cache.page_size
 
     def write(pool: jax.Array, x: jax.Array, scale: float = 1.0) -> jax.Array:
-        stored = round_to(x if scale == 1 else x.astype(jnp.float32) * (1 / scale), pool.dtype)
-        return pool.at[page, ..., offset, :].set(stored, mode="drop")
+        stored = round_to(x if scale == 1 else x.astype(jnp.float32) * (1 / scale), element_dtype(pool))
+        return pool.at[page, ..., offset, :].set(stored.view(pool.dtype), mode="drop")
 
     return dataclasses.replace(
         cache,
@@ -59,6 +59,6 @@ def rotate_and_append(
     q, k, v = qkv[:, : -2 * groups], qkv[:, -2 * groups : -groups], qkv[:, -groups:]
     index_q = index_k = None
     if index_qk is not None and cache._index is not None:
-        index_q = round_to(prepare(index_qk[:, :-1], gains.index_q), cache._index.dtype)
+        index_q = round_to(prepare(index_qk[:, :-1], gains.index_q), element_dtype(cache._index))
         index_k = prepare(index_qk[:, -1:], gains.index_k)[:, 0]
     return prepare(q, gains.q), index_q, append(cache, prepare(k, gains.k), v, index_k, spans)

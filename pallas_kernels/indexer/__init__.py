@@ -4,7 +4,7 @@ import jax
 from jax import lax
 
 from pallas_kernels import dispatch, triton_launch
-from pallas_kernels.cache import Cache, index_pool
+from pallas_kernels.cache import Cache, index_pool, typed
 from pallas_kernels.checks import check_array, check_at_least
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.indexer import reference, select_mgpu
@@ -32,16 +32,16 @@ def select_blocks(
     check_at_least(op, 0, local_blocks=local_blocks, init_blocks=init_blocks)
     if local_blocks + init_blocks > top_k:
         raise ValueError(f"{op}: local_blocks + init_blocks is {local_blocks + init_blocks}, above top_k, {top_k}")
-    arguments, quota = _checked(op, index_q, cache, spans), Quota(top_k, local_blocks, init_blocks)
+    (index_q, pool, spans), quota = _checked(op, index_q, cache, spans), Quota(top_k, local_blocks, init_blocks)
     triton = triton_launch.select_objection(cache, top_k)
     backend = dispatch.choose(op, backend, select_mgpu.objection(cache, quota), triton=triton)
     if backend == "triton":
         from pallas_kernels.indexer import select_triton
 
-        return select_triton.select_blocks(*arguments, quota=quota)
+        return select_triton.select_blocks(index_q, typed(pool), spans, quota=quota)
     if backend == "reference":
-        return reference.select_blocks(*arguments, quota=quota)
-    return select_mgpu.select_blocks(*arguments, quota=quota, interpret=backend == "interpret")
+        return reference.select_blocks(index_q, pool, spans, quota=quota)
+    return select_mgpu.select_blocks(index_q, typed(pool), spans, quota=quota, interpret=backend == "interpret")
 
 
 def block_scores(index_q: jax.Array, cache: Cache, spans: Spans) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.cache import in_pool, round_to, take_pages
+from pallas_kernels.cache import element_dtype, in_pool, round_to, take_pages
 from pallas_kernels.indexer.ranking import UNRANKED, Quota, ordered
 from pallas_kernels.precision import product
 from pallas_kernels.spans import Spans, Tiles, live_tiles, rows_from_tiles, tiles_from_rows
@@ -21,7 +21,7 @@ _SCORES_PER_STEP = 2**20
 @jax.jit
 def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans) -> jax.Array:
     tiles, q = _tiled(index_q, pool, spans)
-    scores = lax.map(lambda args: _score_tile(*args, pool, spans), (q, tiles))
+    scores = lax.map(lambda args: _score_tile(args[0], args[1], pool, spans), (q, tiles))
     return rows_from_tiles(scores, tiles, len(index_q), -jnp.inf)
 
 
@@ -46,7 +46,7 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
         return jnp.where(ids < width, ids, -1)
 
     def select_if_live(args: tuple[jax.Array, Tiles]) -> jax.Array:
-        return lax.cond(args[1].count > 0, select, lambda q, _: jnp.full((*q.shape[:2], top_k), -1, jnp.int32), *args)
+        return lax.cond(args[1].live > 0, select, lambda q, _: jnp.full((*q.shape[:2], top_k), -1, jnp.int32), *args)
 
     return rows_from_tiles(lax.map(select_if_live, (q, tiles)), tiles, len(index_q), -1)
 
@@ -54,7 +54,7 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
 def _tiled(index_q: jax.Array, pool: jax.Array, spans: Spans) -> tuple[Tiles, jax.Array]:
     size = min(_TILE, spans.max_q_len)
     tiles = live_tiles(spans, len(index_q), pool.shape[1], size)
-    return tiles, tiles_from_rows(round_to(index_q, pool.dtype), tiles, size)
+    return tiles, tiles_from_rows(round_to(index_q, element_dtype(pool)), tiles, size)
 
 
 def _score_tile(q: jax.Array, tile: Tiles, pool: jax.Array, spans: Spans) -> jax.Array:
@@ -71,5 +71,5 @@ def _score_tile(q: jax.Array, tile: Tiles, pool: jax.Array, spans: Spans) -> jax
         products = jnp.where(visible, product("tgd,bkd->tgbk", q, take_pages(pool, pages)), -jnp.inf)
         return lax.dynamic_update_slice_in_dim(scores, products.max(axis=-1), first, axis=2)
 
-    steps = jnp.where(tile.count > 0, (tile.position + tile.count - 1) // (page_size * step) + 1, 0)
+    steps = jnp.where(tile.live > 0, (tile.position + tile.live - 1) // (page_size * step) + 1, 0)
     return lax.fori_loop(0, steps, score_step, jnp.full((size, groups, width), -jnp.inf, jnp.float32))

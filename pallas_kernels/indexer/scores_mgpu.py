@@ -84,14 +84,14 @@ def block_scores(
                     scores = ordered(jnp.where(in_pool(pages[0], len(pool)), products.max(axis=1), -jnp.inf))
                     rows = pl.ds(s * WGMMA_ROWS, WGMMA_ROWS)
                     if by_row is None:
-                        out_ref[tile, first + i, rows] = scores
+                        mosaic.store(out_ref.at[tile, first + i, rows], scores)
                     elif by_row >= WGMMA_ROWS:
-                        out_ref[tile, rows, first + i] = scores
+                        mosaic.store(out_ref.at[tile, rows, first + i], scores)
                     else:  # registers cannot be sliced this finely
                         scores_smem[i & 1] = scores
                         mosaic.sync_warps()
                         kept = mosaic.load(scores_smem.at[i & 1, :by_row], mosaic.vector_layout(by_row))
-                        out_ref[tile, :, first + i] = kept
+                        mosaic.store(out_ref.at[tile, :, first + i], kept)
 
                 last = _multiply_in_turn(queries, k_smem.at[slot].transpose((1, 0)), store)
                 mosaic.sync_warps()  # all are done with the slot

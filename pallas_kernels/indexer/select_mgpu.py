@@ -39,13 +39,13 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
     tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else topk_mgpu.LANES), most_rows)
     size = min(tile_rows // groups, spans.max_q_len)
     tiles = live_tiles(spans, rows, PAGE, size)
-    visible = (tiles.position + tiles.count - 1) // PAGE + 1
-    lengths = jnp.where((tiles.count > 0) & (visible > quota.top_k), visible - quota.local_blocks, 0)
+    visible = (tiles.position + tiles.live - 1) // PAGE + 1
+    lengths = jnp.where((tiles.live > 0) & (visible > quota.top_k), visible - quota.local_blocks, 0)
     width = next(n for n in topk_mgpu.ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_mgpu.CHUNK)
     if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
         index_q = round_to(index_q, pool.dtype)
     by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
-    sizes = {"tile_rows": tile_rows, "width": width, "by_row": by_row if few else None}
+    sizes: dict = {"tile_rows": tile_rows, "width": width, "by_row": by_row if few else None}
     scores = scores_mgpu.block_scores(index_q, pool, spans.page_table, tiles, lengths, **sizes, interpret=interpret)
     top_k = topk_mgpu.few_rows if few else topk_mgpu.many_rows
     return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

@@ -33,7 +33,7 @@ def few_rows(
     """
     rows, groups = shape
     offset = jnp.arange(rows)[:, None] - tiles.row
-    owns = (offset >= 0) & (offset < tiles.count)
+    owns = (offset >= 0) & (offset < tiles.live)
     fields = jnp.arange(len(tiles.row)), offset * groups, (tiles.position + offset) // PAGE + 1
     work = jnp.stack([jnp.where(owns, field, 0).sum(axis=1) for field in fields], axis=1)
     sizes = [n for n in ROW_SIZES if n <= scores.shape[2]]
@@ -71,11 +71,11 @@ def few_rows(
             out = mosaic.select(place < quota.init_blocks, place, visible - quota.top_k + place)
             for i, block in enumerate(chosen):
                 out = mosaic.select(place == quota.init_blocks + i, block, out)
-            out_ref[row, group] = out
+            mosaic.store(out_ref.at[row, group], out)
 
         @pl.when(visible <= quota.top_k)
         def _() -> None:
-            out_ref[row, group] = mosaic.select(place < visible, place, -1)
+            mosaic.store(out_ref.at[row, group], mosaic.select(place < visible, place, -1))
 
         for smaller, n in itertools.pairwise([0, *sizes]):
             pl.when((visible > max(smaller, quota.top_k)) & (visible <= n))(functools.partial(rank, n))
@@ -136,10 +136,10 @@ def many_rows(
                 return (top > best_keys[-1]).astype(jnp.int32).max() > 0
 
             def take(state: tuple) -> tuple:
-                keys, top, best = state
+                keys, top, (best_keys, best_ids) = state
                 offset = mosaic.select(keys == mosaic.spread(top, chunk_shape, 1, layout), offsets, CHUNK).min(axis=0)
                 keys = mosaic.select(offsets == mosaic.spread(offset, chunk_shape, 1, layout), UNRANKED, keys)
-                return keys, keys.max(axis=0), _insert_falling(*best, top, offset + i * CHUNK)
+                return keys, keys.max(axis=0), _insert_falling(best_keys, best_ids, top, offset + i * CHUNK)
 
             return lax.while_loop(improves, take, (keys, keys.max(axis=0), best))[2]
 
@@ -152,7 +152,10 @@ def many_rows(
         local = [visible - quota.local_blocks + i for i in range(quota.local_blocks)]
         for place, block in enumerate([*range(quota.init_blocks), *chosen, *local]):
             every_block = mosaic.select(place < visible, place, -1)
-            out_ref[tile, place, pl.ds(first_row, LANES)] = mosaic.select(visible > quota.top_k, block, every_block)
+            mosaic.store(
+                out_ref.at[tile, place, pl.ds(first_row, LANES)],
+                mosaic.select(visible > quota.top_k, block, every_block),
+            )
 
     tiled = mosaic.launch(
         kernel,
@@ -162,7 +165,7 @@ def many_rows(
         scratch={"smem": plgpu.SMEM((2, *chunk_shape), jnp.int32), "ready": plgpu.Barrier(num_barriers=2)},
         reduces_across_warps=True,
         interpret=interpret,
-    )(scores, tiles.position, tiles.count)
+    )(scores, tiles.position, tiles.live)
     tiled = tiled[:, :, : size * groups].swapaxes(1, 2).reshape(num_tiles, size, groups, quota.top_k)
     return rows_from_tiles(tiled, tiles, rows, -1)
 

@@ -16,6 +16,7 @@ from msa_jax.engine.runner import GPU_COMPILER_OPTIONS
 from msa_jax.engine.scheduler import Plan
 from msa_jax.weights.parameters import abstract_model
 from tests.engines import assert_all_returned, assert_greedy, prompt, small_llm
+from tests.paged import filled
 
 
 @contextlib.contextmanager
@@ -73,7 +74,7 @@ def test_the_cache_is_donated():
 
 def fill_pools(llm, value):
     runner = llm._engine.runner
-    runner.caches = jax.tree.map(lambda pool: jnp.full_like(pool, value), runner.caches)
+    runner.caches = jax.device_put(filled(runner.caches, value), jax.devices()[0])
 
 
 def test_padding_writes_nothing():

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.paged import BF16, FP8, relative_error, rounded
+from tests.paged import BF16, FP8, filled, relative_error, rounded
 
 PAGES = 6
 
 
 def patterned(groups=2, kv_dtype=BF16, index_dtype=FP8, **options):
     cache = pk.init_cache(PAGES, groups, kv_dtype=kv_dtype, index_dtype=index_dtype, **options)
-    return jax.tree.map(lambda x: (jnp.arange(x.size) % 13 + 1).reshape(x.shape).astype(x.dtype), cache)
+    return filled(cache, lambda shape: np.resize(np.arange(1.0, 14), shape))
 
 
 def contents(cache):

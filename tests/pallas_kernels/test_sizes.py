@@ -42,7 +42,6 @@ def count_kernels(function, *shapes):
         ((1, 8192, 2**20, 4, FP8, FP8), 7),
         ((4, 8192, 2**17, 2, BF16, BF16), 7),
     ],
-    ids=str,
 )
 def test_attention_layers_lower_for_cuda(sizes, kernels):
     assert count_kernels(functools.partial(layer, backend="mosaic"), *layer_shapes(*sizes)) == kernels
@@ -68,9 +67,7 @@ def test_experts_lower_for_cuda(kind, tokens):
 def test_no_temporary_is_quadratic_and_the_cache_is_written_in_place(backend):
     if backend == "interpret":
         pytest.skip("the interpreter keeps its buffers outside XLA")
-    # XLA's CPU back end scatters and gathers narrow floats through a widened copy of the pool.
-    dtypes = (BF16, FP8) if jax.default_backend() == "gpu" else (jnp.float32, jnp.float32)
-    shapes = layer_shapes(1, 8192, 131072, 4, *dtypes, pages=16384)
+    shapes = layer_shapes(1, 8192, 131072, pages=32768)  # K and V take 4 GiB each
     compiled = jax.jit(functools.partial(layer, backend=backend), donate_argnums=0).lower(*shapes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
 

@@ -1,0 +1,131 @@
+"""Writes the tables and the plot of docs/performance.md from the results of `benchmarks.kernels`."""
+
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+from matplotlib.figure import Figure
+
+from benchmarks.cases import CASES, Case
+from benchmarks.kernels import RESULTS
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+type Results = dict[str, dict[str, float | None]]
+
+
+def vllm(results: Results, name: str, kind: str = "fp8") -> float:
+    peers = results[f"peers:{name}"]
+    return peers["vllm_select"] + peers[f"vllm_attend_{kind}"]
+
+
+def flashinfer(results: Results, name: str) -> tuple[float | None, bool]:
+    """Its time, and whether that leaves out top-k, which it has no CUDA program for at some shapes."""
+    peers = results[f"peers:{name}"]
+    select, attend = peers["flashinfer_select"] or peers["flashinfer_score"], peers["flashinfer_attend_fp8"]
+    return attend and select + attend, peers["flashinfer_select"] is None
+
+
+def best_peer(results: Results, name: str) -> float:
+    """The faster selection plus the faster attention, even if they are different peers'."""
+    peers = results[f"peers:{name}"]
+    select = min(peers["vllm_select"], peers["flashinfer_select"] or peers["flashinfer_score"])
+    return select + min(filter(None, [peers["vllm_attend_fp8"], peers["flashinfer_attend_fp8"]]))
+
+
+def number(x: float | None) -> str:
+    return "refused" if x is None else f"{x:.1f}" if x < 100 else f"{x:,.0f}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def shape(case: Case) -> str:
+    longest = max(case.contexts)
+    context = "1M" if longest == 2**20 else f"{longest / 1024:.0f}K"
+    others = f" and {len(case.contexts) - 1} short" if min(case.contexts) < longest else ""
+    return f"{1 if others else len(case.contexts)} × {case.q_len:,}, {context}{others}" + ", 1 group" * (
+        case.groups == 1
+    )
+
+
+def main_table(results: Results) -> str:
+    rows = []
+    for name, case in CASES.items():
+        ours, (theirs, partial) = results[f"ours:{name}"], flashinfer(results, name)
+        floor = "" if case.skewed else number(case.floor())  # shared pages are read once, so it is no bound there
+        fp8 = [f"**{number(ours['fp8'])}**", number(ours["select"]), number(vllm(results, name))]
+        fp8 += ["≥" * bool(partial and theirs) + number(theirs), floor]
+        rows.append([name, shape(case), *fp8, f"**{number(ours['bf16'])}**", number(vllm(results, name, "bf16"))])
+    header = ["Case", "Requests × tokens, context", "Ours", "of which selection", "vLLM", "FlashInfer", "Floor"]
+    return table([*header, "Ours, BF16", "vLLM, BF16"], rows)
+
+
+def summary(results: Results) -> str:
+    rows = []
+    for label, letter in (("Decode, D1 to D8", "D"), ("Prefill, P1 to P5", "P")):
+        names = [name for name in CASES if name[0] == letter]
+        ours = {kind: [results[f"ours:{name}"][kind] for name in names] for kind in ("fp8", "bf16")}
+        theirs = [(kind, [vllm(results, name, kind) for name in names]) for kind in ours]
+        theirs.append(("fp8", [best_peer(results, name) for name in names]))
+        rows.append([label, *(f"{geometric_mean(times) / geometric_mean(ours[kind]):.2f}" for kind, times in theirs)])
+    return table(["Their time over ours, geometric mean", "vLLM", "vLLM, BF16", "Best peer"], rows)
+
+
+def plain_table(results: Results, prefix: str, columns: dict[str, str]) -> str:
+    found = {name.removeprefix(prefix): figures for name, figures in results.items() if name.startswith(prefix)}
+    rows = [[name, *(number(row[key]) if key in row else "" for key in columns)] for name, row in found.items()]
+    return table(["Case", *columns.values()], rows)
+
+
+def back_ends(results: Results) -> str:
+    names = [name for name in CASES if f"reference:{name}" in results]
+    columns = [("triton", "fp8"), ("triton", "bf16"), ("reference", "fp8")]
+    rows = [[name, *(number(results[f"{job}:{name}"][key]) for job, key in columns)] for name in names]
+    return table(["Case", "Triton", "Triton, BF16", "Plain JAX"], rows)
+
+
+def plot(results: Results) -> Figure:
+    names, figure = ["P1", "P2", "P3", "P5"], Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes, contexts = figure.subplots(), [max(CASES[name].contexts) / 1024 for name in names]
+    lines = {
+        "vLLM": [vllm(results, name) for name in names],
+        "FlashInfer, without top-k": [flashinfer(results, name)[0] or float("nan") for name in names],
+        "msa-jax": [results[f"ours:{name}"]["fp8"] for name in names],
+    }
+    for label, times in lines.items():
+        axes.plot(contexts, [time / 1e3 for time in times], marker="o", label=label)
+    axes.plot(contexts, [CASES[name].floor() / 1e3 for name in names], color="gray", linestyle=":", label="floor")
+    axes.set(xlabel="Context, K tokens", ylabel="Select + attend, ms", xticks=contexts, ylim=0)
+    axes.set_title("One layer, a chunk of 8,192 tokens, FP8 caches, H100")
+    axes.legend()
+    return figure
+
+
+def main() -> None:
+    results, text = json.loads(RESULTS.read_text()), PAGE.read_text()
+    sections = {
+        "cases": main_table(results),
+        "summary": summary(results),
+        "back ends": back_ends(results),
+        "padding": plain_table(
+            results,
+            "padding:",
+            {"exact": "Exact", "quarter_full": "Bucket a quarter full", "wide_table": "Table 8 times wider"},
+        ),
+        "dense": plain_table(
+            results, "dense:", {"bf16": "BF16", "fp8": "FP8", "cudnn": "cuDNN, BF16", "fp8_floor": "Floor, FP8"}
+        ),
+        "experts": plain_table(results, "experts:", {"time": "Ours", "floor": "Floor"}),
+    }
+    for name, section in sections.items():
+        text = re.sub(
+            f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{section}\n\g<2>", text, count=1, flags=re.DOTALL
+        )
+    PAGE.write_text(text)
+    plot(results).savefig(PAGE.with_name("prefill.png"), dpi=110)
+
+
+if __name__ == "__main__":
+    main()
