@@ -128,3 +128,13 @@ def test_pages_are_copied_whole_and_bad_ids_are_skipped():
         want[3] = want[1]
         np.testing.assert_array_equal(got, want)
     assert not any(np.float32(x).any() for x in pk.read_pages(cache, np.array([-1, PAGES])))
+
+
+def test_the_fused_front_in_float32(backend):
+    rng = np.random.default_rng(2)
+    qkv, gain = rng.normal(size=(1, 34, 128)).astype(np.float32), rng.uniform(0.5, 2, 128).astype(np.float32)
+    spans, cache = pk.Spans(np.array([[2]]), np.array([1]), np.array([8]), 1), patterned(1, jnp.float32, index_dim=0)
+    rope, gains = pk.rope_table(np.array([7]), 64, 5e6), pk.Gains(gain, gain)
+    q, _, cache = pk.rotate_and_append(cache, qkv, None, spans, rope=rope, gains=gains, backend=backend)
+    got = np.concatenate([q[0], contents(cache)[0][2, 7]])
+    np.testing.assert_allclose(got, norm_and_rotate(qkv[:, :33], gain, [7], 64)[0], atol=1e-5)
