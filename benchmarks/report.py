@@ -80,9 +80,11 @@ def plain_table(results: Results, prefix: str, columns: dict[str, str]) -> str:
 
 
 def back_ends(results: Results) -> str:
-    names = [name for name in CASES if f"reference:{name}" in results]
+    def cell(job: str, kind: str) -> str:
+        return number(results[job][kind]) if job in results else "not run"
+
     columns = [("triton", "fp8"), ("triton", "bf16"), ("reference", "fp8")]
-    rows = [[name, *(number(results[f"{job}:{name}"][key]) for job, key in columns)] for name in names]
+    rows = [[name, *(cell(f"{job}:{name}", kind) for job, kind in columns)] for name in CASES if name[-1].isdigit()]
     return table(["Case", "Triton", "Triton, BF16", "Plain JAX"], rows)
 
 

@@ -20,3 +20,31 @@ def backend(request):
         if not has_triton_kernel(request.node):
             pytest.skip("this operation has no Triton kernel")
     return request.param
+
+
+# The interpreter takes seconds a call. These cases only recombine what others cover, so they wait for `-m slow`.
+RECOMBINED = (
+    "test_attention_matches_a_plain_loop[interpret-dense-one token in fp8]",
+    "test_attention_matches_a_plain_loop[interpret-dense-three heads a group]",
+    "test_attention_matches_a_plain_loop[interpret-dense-prefill]",
+    "test_attention_matches_a_plain_loop[interpret-sparse-prefill in fp8]",
+    "test_stale_memory_changes_no_bit[interpret-sparse-bfloat16-decode]",
+    "test_stale_memory_changes_no_bit[interpret-dense-float8_e4m3fn-decode]",
+    "test_stale_memory_changes_no_bit[interpret-sparse-float8_e4m3fn-prefill]",
+    "test_stale_memory_changes_no_bit[interpret-dense-bfloat16-prefill]",
+    "test_a_page_outside_the_pool_is_skipped[interpret-True-prefill]",
+    "test_traced_lengths_beyond_the_table_give_zeros[interpret-dense-decode]",
+    "test_traced_lengths_beyond_the_table_give_zeros[interpret-dense-prefill]",
+    "test_selection_matches_a_plain_loop[interpret-prefill in bf16]",
+    "test_linear[interpret-130-bf16]",
+    "test_linear[interpret-130-mxfp8]",
+    "test_linear[interpret-3-mxfp8]",
+    "test_linear[interpret-3-nvfp4]",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name in RECOMBINED:
+            item.add_marker(pytest.mark.slow)

@@ -40,7 +40,7 @@ def test_selection_matches_a_plain_loop(backend, shape):
 
 @pytest.mark.parametrize("rows", [3, 2100], ids=["few rows", "many rows"])
 def test_forced_blocks_count_within_k(backend, rows):
-    batch = make_batch([2, 1], [1281, 600], rows=rows)
+    batch = make_batch([2, 1], [1281, 600], rows=rows, max_q_len=rows)
     quota = dict(top_k=6, local_blocks=2, init_blocks=1)
     np.testing.assert_array_equal(select(batch, backend, **quota), batch.selection(**quota))
 
@@ -54,12 +54,12 @@ def test_each_group_selects_for_itself(backend):
 def test_degenerate_scores(backend, rows):
     equal, negative, zeros = np.ones(40), -np.arange(40.0, 0, -1), np.resize([-0.0, 0.0], 40)
     first = [*range(15), 39]
-    got = select(scored([equal, negative, zeros], index_dtype=BF16, rows=rows), backend)
+    got = select(scored([equal, negative, zeros], index_dtype=BF16, rows=-(-rows // 3), max_q_len=rows), backend)
     assert got[0].tolist() == [first, [*range(24, 40)], first]
 
     wild = np.full(40, np.nan)
     wild[[3, 30, 31, 35, 20]] = np.inf, np.inf, 2, -5, -np.inf
-    batch = scored([np.ones(40)], index_dtype=BF16, rows=rows)
+    batch = scored([np.ones(40)], index_dtype=BF16, rows=rows, max_q_len=rows)
     keys = jnp.zeros((40 * 128, 128)).at[:, 0].set(wild.repeat(128))
     everything = pk.Spans(batch.spans.page_table, batch.spans.kv_lens, batch.spans.kv_lens, len(keys))
     batch.cache = pk.append(batch.cache, keys[:, None], keys[:, None], keys, everything, backend="reference")
@@ -97,7 +97,7 @@ def test_traced_lengths_beyond_the_table_select_nothing(backend):
 
 @pytest.mark.parametrize(("blocks", "rows"), [(200, 1), (1000, 1), (2000, 1), (8192, 1), (8192, 2100), (9000, 1)])
 def test_no_cap_on_the_number_of_blocks(backend, blocks, rows):
-    if backend == "interpret" and blocks > 200:
+    if backend == "interpret":
         pytest.skip("too many pages to interpret: test_top_k covers these widths")
     # A page may serve many blocks, which keeps the pool small.
     batch = scored([[1, 2, 0]], rows=rows)
