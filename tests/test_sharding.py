@@ -82,6 +82,7 @@ def test_a_save_from_one_mesh_loads_onto_another_and_matches_transformers(on_eig
     assert not empty.any() and not last[29:].any()
 
 
+@pytest.mark.slow
 def test_two_processes_read_their_own_experts_and_give_the_single_device_tokens(twins, alone):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
