@@ -69,7 +69,8 @@ def steer(llm, truths, accepts):
 
 @pytest.mark.parametrize(
     ("kind", "count"),
-    [("ngram", 3), ("mtp", 3), ("eagle", 3), ("eagle-d2t", 2), ("eagle-mha", 1)],
+    [("mtp", 3), ("eagle-d2t", 2)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in [("ngram", 3), ("eagle", 3), ("eagle-mha", 1)]],
 )
 def test_drafts_match_the_plain_form_through_chunks_shared_pages_and_preemption(target, tmp_path, kind, count):
     draft, plain = draft_and_plain_form(kind, count, target, tmp_path)
