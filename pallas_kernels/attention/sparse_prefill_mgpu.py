@@ -146,6 +146,7 @@ def _attend(
                 plgpu.commit_smem()
 
         def place_of(tile: Tile) -> jax.Array:
+            """Of its first output: its place in the sorted order, plus a gap after each earlier stretch."""
             return tile.start + lax.axis_index("stretch") * TOKENS
 
         def send(tile: Tile) -> None:

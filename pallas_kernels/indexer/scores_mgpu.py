@@ -29,11 +29,10 @@ def block_scores(
 ) -> jax.Array:
     """Score each tile's first `lengths` blocks: `[T, G, Di]` -> `[tiles, width, tile_rows]`, the rest unwritten.
 
-    Scores are given as their `ordered` keys.
-    Given `by_row`, a power of two, the result is `[tiles, by_row, width]` and holds just a tile's first rows.
+    Scores are given as their `ordered` keys. Given `by_row`, a power of two, the result is `[tiles, by_row, width]`
+    and holds just a tile's first rows. Row `r` of a tile is its token `r // G` and group `r % G`.
 
-    Row `r` of a tile is its token `r // G` and group `r % G`. Only blocks before a query's own are ever ranked, so
-    no mask is needed inside a block.
+    Only blocks before a query's own are ever ranked, so no mask is needed inside a block.
 
     Grid: one block for each share of a tile's pages, the shares being about equal whatever the requests' lengths.
     A block keeps its queries in registers and streams pages through a ring of TMA copies. Each page gives one WGMMA

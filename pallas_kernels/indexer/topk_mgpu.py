@@ -20,7 +20,9 @@ from pallas_kernels.spans import Tiles, rows_from_tiles
 ROW_SIZES = (64, 256, 1024, 2048, 8192)
 """The numbers of scores that `few_rows` can hold in registers. A row takes the smallest that fits its live length."""
 RUN = 32
+"""Beyond 1,024 scores, `few_rows` first ranks runs of this many."""
 CHUNK = 64
+"""The scores of a row that `many_rows` searches at a time."""
 LANES = 128
 
 
