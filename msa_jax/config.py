@@ -34,6 +34,7 @@ class ModelConfig:
     top_k: int = 16
     local_blocks: int = 1
     init_blocks: int = 0
+    attend_densely: bool = False  # Sparse layers keep their index branch, but read every block.
 
     activation: str = "swigluoai"  # M3's clamped SwiGLU, or Llama's "silu".
     swiglu_alpha: float = 1.702
@@ -59,6 +60,8 @@ class ModelConfig:
                 _check_integer(field.name, value, 0 if field.name in ("init_blocks", "num_mtp_modules") else 1)
             elif field.type is float and not (isinstance(value, int | float) and value >= 0):
                 raise ValueError(f"{field.name}={value!r} must be a number of at least 0")
+            elif field.name == "attend_densely" and not isinstance(value, bool):
+                raise ValueError(f"{field.name}={value!r} must be True or False")
             elif isinstance(value, list):  # JSON has no tuples, and a list would make the config unhashable.
                 object.__setattr__(self, field.name, tuple(value))
         for token in self.eos_token_ids:

@@ -28,10 +28,10 @@ class Attention(nnx.Module):
         self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
 
-    def __call__(self, x: jax.Array, lengths: ArrayLike, *, backend: pk.Backend = "reference") -> jax.Array:
+    def __call__(self, x: jax.Array, lengths: ArrayLike, *, backend: pk.Backend = "auto") -> jax.Array:
         """Attends within each sequence of a right-padded batch: `[B, T, hidden]` and `[B]` to `[B, T, hidden]`.
 
-        It keeps no cache, gives zeros in the padding, and is differentiable on the reference back end.
+        It keeps no cache, gives zeros in the padding, and is differentiable.
         """
         if x.ndim != 3 or x.shape[-1] != self.config.hidden_size:
             raise ValueError(f"x has shape {x.shape}; it must be [batch, tokens, {self.config.hidden_size}]")
@@ -133,8 +133,10 @@ class SparseAttention(Attention):
         *,
         blocks: jax.Array | None = None,
         backend: pk.Backend = "auto",
-    ) -> tuple[jax.Array, pk.Cache, jax.Array]:
+    ) -> tuple[jax.Array, pk.Cache, jax.Array | None]:
         """As `Attention.forward`. Given `blocks`, int32 `[T, G, top_k]`, it reads those and selects nothing."""
+        if self.config.attend_densely:
+            return super().forward(x, cache, rows, blocks=blocks, backend=backend)
         q, index_q, cache = self.append(x, cache, rows, backend=backend)
         if blocks is None:
             assert index_q is not None

@@ -1,8 +1,9 @@
 """The decoder layer and the whole text model."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -139,10 +140,10 @@ class Transformer(nnx.Module):
             MTPModule(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs) for _ in range(mtp_modules)
         )
 
-    def __call__(self, tokens: ArrayLike, lengths: ArrayLike, *, backend: pk.Backend = "reference") -> jax.Array:
+    def __call__(self, tokens: ArrayLike, lengths: ArrayLike, *, backend: pk.Backend = "auto") -> jax.Array:
         """Logits, float32 `[B, T, vocab]`, for right-padded `tokens` `[B, T]` with `lengths` `[B]`.
 
-        It keeps no cache, gives zeros in the padding, and is differentiable on the reference back end.
+        It keeps no cache, gives zeros in the padding, and is differentiable.
         """
         ids = jnp.asarray(tokens)
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -158,6 +159,31 @@ class Transformer(nnx.Module):
     def _whole(self, packed: jax.Array, spans: pk.Spans, backend: pk.Backend) -> jax.Array:
         hidden, _ = self.forward(packed, self.init_cache(spans.page_table.size), spans, backend=backend)
         return self.logits(unpack(hidden, spans))
+
+    def reconfigured(
+        self,
+        *,
+        top_k: int | None = None,
+        block_size: int | None = None,
+        local_blocks: int | None = None,
+        init_blocks: int | None = None,
+        index_dtype: DTypeLike | None = None,
+        dense: bool | None = None,
+    ) -> "Transformer":
+        """A model that selects blocks in another way, with the very same parameters: training one trains both.
+
+        What is not given stays as it is. With `dense`, sparse layers read every block, and keep their index branch.
+        """
+        if dense is not None and not isinstance(dense, bool):
+            raise ValueError(f"dense={dense!r} must be True or False")
+        settings: dict[str, Any] = dict(
+            top_k=top_k, block_size=block_size, local_blocks=local_blocks, init_blocks=init_blocks, attend_densely=dense
+        )
+        config = dataclasses.replace(self.config, **{name: x for name, x in settings.items() if x is not None})
+        index_dtype = cache_dtype("index_dtype", index_dtype, self.index_dtype)
+        model = nnx.merge(*nnx.split(self), copy=False)
+        model.set_attributes(config=config, index_dtype=index_dtype)
+        return model
 
     def init_cache(
         self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
