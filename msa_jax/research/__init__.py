@@ -1,0 +1,5 @@
+"""Training the indexer, and measuring what it selects."""
+
+from msa_jax.research.training import Losses, Recall, losses, recall
+
+__all__ = ["Losses", "Recall", "losses", "recall"]
