@@ -10,7 +10,6 @@ import jax
 
 Backend = Literal["auto", "reference", "mosaic", "triton", "interpret"]
 NO_TRITON_KERNEL = "this operation has no Triton kernel"
-_MOSAIC = ("mosaic", "interpret")
 
 
 class Choice(NamedTuple):
@@ -52,6 +51,14 @@ def needs(**pairs: tuple[object, tuple[object, ...]]) -> str | None:
     return None
 
 
+def at_most(**pairs: tuple[int, int]) -> str | None:
+    """As `needs`, given each setting's value and its limit."""
+    for name, (value, most) in pairs.items():
+        if value > most:
+            return f"{name} is {value}, and the kernel takes up to {most}"
+    return None
+
+
 def triton_objection() -> str | None:
     """Why no Triton kernel can run here."""
     if (compute_capability() or (0,)) < (8, 0):
@@ -59,9 +66,7 @@ def triton_objection() -> str | None:
     return None if importlib.util.find_spec("jax_triton") else "jax-triton is not installed"
 
 
-def choose(
-    op: str, backend: Backend, objection: str | None, plan: str = "", *, triton: str | None = NO_TRITON_KERNEL
-) -> Backend:
+def choose(op: str, backend: Backend, objection: str | None, *, triton: str | None = NO_TRITON_KERNEL) -> Backend:
     """Resolve "auto", or check that the back end named can run.
 
     `objection` says why the Mosaic kernels cannot, and `triton` why the Triton kernels cannot. A model names one back
@@ -77,8 +82,14 @@ def choose(
     elif backend != "reference" and (why := (triton or triton_objection()) if backend == "triton" else objection):
         raise ValueError(f"{op}: backend {backend!r} cannot run this: {why}")
     if (choices := _choices.get()) is not None:
-        choices.append(Choice(op, backend, f"{reason}; {plan}" if plan and backend in _MOSAIC else reason))
+        choices.append(Choice(op, backend, reason))
     return backend
+
+
+def add_reason(detail: str) -> None:
+    """Say more of the last choice."""
+    if choices := _choices.get():
+        choices[-1] = choices[-1]._replace(reason=f"{choices[-1].reason}; {detail}")
 
 
 def _best(mosaic: str | None, triton: str | None) -> tuple[Backend, str]:

@@ -16,6 +16,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.cache import FP8_MAX
+
 type Ref = Any
 type Layout = Any
 
@@ -130,7 +132,7 @@ def convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     if x.dtype == dtype:
         return x
     if dtype == jnp.float8_e4m3fn:
-        return lax.clamp(-448.0, x.astype(jnp.float32), 448.0).astype(dtype)
+        return lax.clamp(-FP8_MAX, x.astype(jnp.float32), FP8_MAX).astype(dtype)
     return (x if dtype == jnp.float16 else x.astype(jnp.float32)).astype(dtype)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from pallas_kernels.checks import check_array, check_at_least
 
@@ -55,8 +56,8 @@ def live_tiles(spans: Spans, num_rows: int, page_size: int, size: int) -> Tiles:
     return _cut(spans, num_rows, page_size, size, min(num_rows, (num_rows + requests * (size - 1)) // size))
 
 
-def rows_from_tiles(tiled: jax.Array, tiles: Tiles, num_rows: int, fill: float) -> jax.Array:
-    """Pack `[tiles, size, ...]` back into `[num_rows, ...]`, with `fill` in the padding rows."""
+def rows_from_tiles(tiled: jax.Array, tiles: Tiles, num_rows: int, fill: ArrayLike) -> jax.Array:
+    """Pack `[tiles, size, ...]` back into `[num_rows, ...]`, with `fill` in the rows of no tile."""
     offset = jnp.arange(tiled.shape[1])
     target = jnp.where(offset < tiles.live[:, None], tiles.row[:, None] + offset, num_rows)
     return jnp.full((num_rows, *tiled.shape[2:]), fill, tiled.dtype).at[target].set(tiled, mode="drop")

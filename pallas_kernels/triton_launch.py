@@ -9,6 +9,7 @@ from jax.interpreters import partial_eval
 
 from pallas_kernels import dispatch
 from pallas_kernels.cache import BF16, FP8, Cache
+from pallas_kernels.dispatch import at_most, needs
 
 PAGE_SIZES = (16, 32, 64, 128)
 DIMS = (32, 64, 128)
@@ -18,7 +19,7 @@ MOST_BLOCKS = 128
 
 
 def select_objection(cache: Cache, top_k: int) -> str | None:
-    return _at_most(groups=(cache.num_kv_heads, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or dispatch.needs(
+    return at_most(groups=(cache.num_kv_heads, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or needs(
         page_size=(cache.page_size, PAGE_SIZES),
         index_dim=(cache.index_dim, DIMS),
         index_dtype=(cache.index_dtype, (FP8, BF16)),
@@ -29,19 +30,12 @@ def attention_objection(q: jax.Array, cache: Cache, blocks: jax.Array | None) ->
     if blocks is None:
         return dispatch.NO_TRITON_KERNEL
     heads, top_k = q.shape[1] // cache.num_kv_heads, blocks.shape[2]
-    return _at_most(heads_per_group=(heads, MOST_HEADS), top_k=(top_k, MOST_BLOCKS)) or dispatch.needs(
+    return at_most(heads_per_group=(heads, MOST_HEADS), top_k=(top_k, MOST_BLOCKS)) or needs(
         page_size=(cache.page_size, PAGE_SIZES),
         head_dim=(cache.head_dim, DIMS),
         kv_dtype=(cache.kv_dtype, (BF16, FP8)),
         q_dtype=(q.dtype, (BF16,)),
     )
-
-
-def _at_most(**pairs: tuple[int, int]) -> str | None:
-    for name, (value, most) in pairs.items():
-        if value > most:
-            return f"{name} is {value}, and the kernel takes up to {most}"
-    return None
 
 
 def has_e4m3() -> bool:

@@ -10,6 +10,7 @@ from pallas_kernels.attention import attend_mgpu, policy, reference
 from pallas_kernels.cache import Cache, typed
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
+from pallas_kernels.gradients import differentiable
 from pallas_kernels.spans import Spans, checked_spans
 
 
@@ -51,16 +52,16 @@ def _attention(
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
-    top_k = None if blocks is None else blocks.shape[2]
-    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=backend == "interpret")
     triton = triton_launch.attention_objection(q, cache, blocks)
-    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), plan.reason, triton=triton)
+    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
     if backend == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
     blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
     if backend == "triton":
         from pallas_kernels.attention import sparse_triton
 
-        return sparse_triton.attention(q, cache, blocks, spans, scale=scale)
-    interpret = backend == "interpret"
+        return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
+    top_k, interpret = None if blocks is None else blocks.shape[2], backend == "interpret"
+    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
+    dispatch.add_reason(plan.reason)
     return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)

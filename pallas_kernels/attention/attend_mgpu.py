@@ -1,22 +1,22 @@
 """Attention on Hopper: the entry to its kernels."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention import decode_mgpu, flash_mgpu, sparse_prefill_mgpu
-from pallas_kernels.attention.tiles_mgpu import HEADS
+from pallas_kernels.attention import backward_mgpu, decode_mgpu, flash_mgpu, sparse_prefill_mgpu
+from pallas_kernels.attention.tiles_mgpu import HEADS, Softmax
 from pallas_kernels.cache import BF16, FP8, Cache
-from pallas_kernels.dispatch import needs
+from pallas_kernels.dispatch import at_most, needs
 from pallas_kernels.mosaic import DIM, PAGE
 from pallas_kernels.spans import Spans
 
 
 def objection(q: jax.Array, cache: Cache) -> str | None:
-    if (heads := q.shape[1] // cache.num_kv_heads) > HEADS:
-        return f"a group has {heads} query heads, and the kernel takes up to {HEADS}"
-    return needs(
+    return at_most(heads_per_group=(q.shape[1] // cache.num_kv_heads, HEADS)) or needs(
         page_size=(cache.page_size, (PAGE,)),
         head_dim=(cache.head_dim, (DIM,)),
         kv_dtype=(cache.kv_dtype, (BF16, FP8)),
@@ -29,18 +29,31 @@ def attention(
     q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, *, scale: float, splits: int, interpret: bool
 ) -> jax.Array:
     """`splits` of 0 takes the prefill kernels. Groups of fewer than 16 heads are padded."""
+    options: dict[str, Any] = {"scale": scale, "interpret": interpret}
+
+    def forward(*inputs: Any) -> tuple[jax.Array, tuple]:
+        result = _softmax(*inputs, splits, options)
+        return result.out, (*inputs, *result)
+
+    def backward(saved: tuple, d_out: jax.Array) -> tuple:
+        d_q, d_k, d_v = backward_mgpu.gradients(*saved, d_out, **options)
+        pools = {"_k": d_k.astype(saved[1].kv_dtype), "_v": d_v.astype(saved[1].kv_dtype)}
+        return d_q, dataclasses.replace(saved[1], **pools), None, None
+
+    attend = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
+    attend.defvjp(forward, backward)
     pairs = q.reshape(len(q) * cache.num_kv_heads, -1, DIM)
     heads = pairs.shape[1]
     pairs = jnp.pad(pairs, ((0, 0), (0, HEADS - heads), (0, 0)))
+    return attend(pairs, dataclasses.replace(cache, _index=None), blocks, spans)[:, :heads].reshape(q.shape)
+
+
+def _softmax(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, splits: int, options: dict) -> Softmax:
     if blocks is None:
-        dense = decode_mgpu.dense if splits else flash_mgpu.dense
-        out = dense(pairs, cache, spans, scale=scale, interpret=interpret)
-    elif splits:
-        out = decode_mgpu.sparse(pairs, cache, blocks, spans, scale=scale, splits=splits, interpret=interpret)
-    else:
-        inputs, late = (pairs, cache, blocks, spans), None
-        if spans.page_table.shape[1] > flash_mgpu.EARLY_BLOCKS:
-            start = flash_mgpu.EARLY_BLOCKS * PAGE
-            late = sparse_prefill_mgpu.late_rows(*inputs, start, scale=scale, interpret=interpret)
-        out = flash_mgpu.early_rows(*inputs, late, scale=scale, interpret=interpret)
-    return out[:, :heads].reshape(q.shape)
+        return (decode_mgpu.dense if splits else flash_mgpu.dense)(q, cache, spans, **options)
+    if splits:
+        return decode_mgpu.sparse(q, cache, blocks, spans, splits=splits, **options)
+    late = None
+    if spans.page_table.shape[1] > flash_mgpu.EARLY_BLOCKS:
+        late = sparse_prefill_mgpu.late_rows(q, cache, blocks, spans, flash_mgpu.EARLY_BLOCKS * PAGE, **options)
+    return flash_mgpu.early_rows(q, cache, blocks, spans, late, **options)

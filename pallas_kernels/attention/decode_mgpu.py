@@ -14,13 +14,12 @@ from jax.typing import ArrayLike
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
 from pallas_kernels.attention.merge_mgpu import merge
-from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST
+from pallas_kernels.attention.tiles_mgpu import COLUMNS, HEADS, LOWEST, Softmax
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
 
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
-COLUMNS = WGMMA.reduce(0)
 
 
 class Work(NamedTuple):
@@ -36,7 +35,7 @@ class Work(NamedTuple):
 
 def sparse(
     q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, splits: int, interpret: bool
-) -> jax.Array:
+) -> Softmax:
     """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid."""
     rows, _, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
@@ -54,17 +53,13 @@ def sparse(
 
         return Work(request_ref[row], row, position, tokens, count, block_at)
 
-    partials, log_sums = _attend(
-        plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret
-    )
+    partials = _attend(plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret)
     if splits == 1:
         return partials
-    return merge(
-        partials, log_sums, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret
-    )
+    return merge(partials, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret)
 
 
-def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
+def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> Softmax:
     """Up to two tokens of a request read its pages together. Long requests are split over more blocks."""
     groups, size = cache.num_kv_heads, min(spans.max_q_len, 2)
     rows, width = len(q) // groups, spans.page_table.shape[1]
@@ -82,9 +77,9 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
         count = jnp.clip(length - split * share, 0, share)
         return Work(request, row, position, jnp.where(count > 0, tokens, 0), count, lambda i: split * share + i)
 
-    partials, log_sums = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
+    partials = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
     counts = rows_from_tiles(jnp.repeat(pl.cdiv(lengths, share)[:, None], size, axis=1), tiles, rows, 0)
-    return merge(partials, log_sums, jnp.repeat(counts, groups), interpret=interpret)
+    return merge(partials, jnp.repeat(counts, groups), interpret=interpret)
 
 
 def _attend(
@@ -96,8 +91,8 @@ def _attend(
     sizes: tuple[int, int, int],
     scale: float,
     interpret: bool,
-) -> list[jax.Array]:
-    """`[T * G, HEADS, DIM]` -> the partial outputs and log-sum-exps of each split.
+) -> Softmax:
+    """`[T * G, HEADS, DIM]` -> a partial result for each split.
 
     Grid: splits, tiles of `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
     are transposed: keys are the rows and heads the columns, and no arithmetic is spent on padding. K and V each have
@@ -205,10 +200,7 @@ def _attend(
         kernel,
         name="msa_decode",
         grid={"split": splits, "tile": num_tiles, "group": groups},
-        out_type=[
-            jax.ShapeDtypeStruct((len(q) * splits, HEADS, DIM), q.dtype),
-            jax.ShapeDtypeStruct((len(q) * splits, HEADS), jnp.float32),
-        ],
+        out_type=Softmax.shapes(len(q) * splits),
         scratch={
             "q_smem": mosaic.operand((size * HEADS, DIM), dtype),
             "p_smem": mosaic.operand((size * HEADS, PAGE), dtype),

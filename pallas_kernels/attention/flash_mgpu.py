@@ -11,29 +11,29 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, TOKENS
+from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, ROWS, TOKENS, Softmax
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
-from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles
+from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles, rows_from_tiles
 
 STAGES = 2
 EARLY_BLOCKS = 32
 
 
-def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> jax.Array:
-    """`[T * G, HEADS, DIM]` -> the same."""
+def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> Softmax:
+    """For `q` `[T * G, HEADS, DIM]`."""
     return _attend(q, cache, None, spans, None, scale, interpret)
 
 
 def early_rows(
-    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, out: jax.Array | None, *, scale: float, interpret: bool
-) -> jax.Array:
-    """Sparse attention for the rows in the first `EARLY_BLOCKS` blocks. The others keep their values in `out`.
+    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, late: Softmax | None, *, scale: float, interpret: bool
+) -> Softmax:
+    """Sparse attention for the rows in the first `EARLY_BLOCKS` blocks. The others keep their values in `late`.
 
     So early, a row chooses half the blocks or more. Passing over all of them under a mask is then faster than sorting.
     """
     bits = jnp.where((blocks >= 0) & (blocks < EARLY_BLOCKS), 1 << blocks, 0)
-    return _attend(q, cache, jnp.bitwise_or.reduce(bits, axis=-1).ravel(), spans, out, scale, interpret)
+    return _attend(q, cache, jnp.bitwise_or.reduce(bits, axis=-1).ravel(), spans, late, scale, interpret)
 
 
 class _Refs(NamedTuple):
@@ -46,6 +46,8 @@ class _Refs(NamedTuple):
     masks: Ref | None
     """Bit `j` of a row and group's mask admits block `j`."""
     out: Ref
+    log_sums: Ref
+    """`[tiles, groups, tokens * HEADS]`: a warpgroup cannot store one token's rows alone."""
     q_smem: Ref
     k_smem: Ref
     v_smem: Ref
@@ -67,10 +69,10 @@ def _attend(
     cache: Cache,
     masks: jax.Array | None,
     spans: Spans,
-    out: jax.Array | None,
+    late: Softmax | None,
     scale: float,
     interpret: bool,
-) -> jax.Array:
+) -> Softmax:
     """Grid: tiles of tokens, the latest and so the longest first, and groups. Dense attention takes one group at a
     time, so that the blocks which run together share its pages in L2.
 
@@ -100,7 +102,7 @@ def _attend(
             def _(i: jax.Array) -> None:
                 tile = refs.tile(num_tiles - 1 - i)
                 pl.when(tile.live > 0)(lambda: _produce(refs, tile, group))
-                if out is None:  # padding rows belong to no tile, but there are enough for each to clear `size` rows
+                if late is None:  # padding rows belong to no tile, but there are enough for each to clear `size` rows
                     pl.loop(i * size, jnp.minimum((i + 1) * size, rows))(lambda row: _clear(refs, row, group))
 
         @pl.when(warpgroup < consumers)
@@ -109,17 +111,21 @@ def _attend(
 
             @own_tiles
             def _(i: jax.Array) -> None:
-                tile = refs.tile(num_tiles - 1 - i)
-                pl.when(tile.live > 0)(
-                    lambda: _consume(refs, tile, group, warpgroup, scale * cache.k_scale, cache.v_scale)
-                )
+                index = num_tiles - 1 - i
+                tile = refs.tile(index)
 
+                @pl.when(tile.live > 0)
+                def _() -> None:
+                    log_sums = _consume(refs, tile, group, warpgroup, scale * cache.k_scale, cache.v_scale)
+                    mosaic.store(refs.log_sums.at[index, group, pl.ds(warpgroup * WGMMA_ROWS, WGMMA_ROWS)], log_sums)
+
+    tiled = jax.ShapeDtypeStruct((num_tiles, groups, size * HEADS), jnp.float32)
     run = mosaic.launch(
         kernel,
         name="msa_flash",
         grid={"group": groups, "tile": stride} if masks is None else {"tile": stride, "group": groups},
         warpgroups=consumers + 1,
-        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype) if out is None else (),
+        out_type=[jax.ShapeDtypeStruct(q.shape, q.dtype), tiled] if late is None else tiled,
         scratch={
             "q_smem": mosaic.operand((consumers, WGMMA_ROWS, DIM), jnp.bfloat16),
             "k_smem": mosaic.operand((STAGES, PAGE, DIM), jnp.bfloat16),
@@ -133,11 +139,14 @@ def _attend(
         interpret=interpret,
     )
     inputs = q, cache._k, cache._v, spans.page_table, jnp.stack(tiles, axis=1), live_rows(spans, rows, PAGE)[1], masks
-    if out is None:
-        return run(*inputs)
-    out_ref = jax.new_ref(out)
-    run(*inputs, out_ref)
-    return jax.freeze(out_ref)
+    if late is None:
+        out, log_sums = run(*inputs)
+    else:
+        out_ref = jax.new_ref(late.out)
+        log_sums, out = run(*inputs, out_ref), jax.freeze(out_ref)
+    others = 0 if late is None else late.log_sums.reshape(rows, groups, HEADS)
+    log_sums = rows_from_tiles(log_sums.reshape(num_tiles, groups, size, HEADS).swapaxes(1, 2), tiles, rows, others)
+    return Softmax(out, log_sums.reshape(-1, HEADS))
 
 
 def _clear(refs: _Refs, row: jax.Array, group: jax.Array) -> None:
@@ -209,8 +218,10 @@ def _produce(refs: _Refs, tile: Tiles, group: jax.Array) -> None:
         wait_until_free(refs.v_free, block)
 
 
-def _consume(refs: _Refs, tile: Tiles, group: jax.Array, warpgroup: jax.Array, scale: float, v_scale: float) -> None:
-    """Attend for four of the tile's tokens. Those past its count repeat its last, and are not stored."""
+def _consume(
+    refs: _Refs, tile: Tiles, group: jax.Array, warpgroup: jax.Array, scale: float, v_scale: float
+) -> jax.Array:
+    """Attend for four of the tile's tokens, and return their log-sums. Those past its count are not stored."""
     shape, log2_scale, (num_pages, groups) = (WGMMA_ROWS, PAGE), scale * mosaic.LOG2_E, refs.k.shape[:2]
     tokens = [warpgroup * TOKENS + t for t in range(TOKENS)]
     pairs = [(tile.row + jnp.minimum(token, tile.live - 1)) * groups + group for token in tokens]
@@ -239,12 +250,13 @@ def _consume(refs: _Refs, tile: Tiles, group: jax.Array, warpgroup: jax.Array, s
         plgpu.barrier_arrive(refs.v_free.at[slot])
         return new_top, total, out, upcoming
 
-    top, total = (mosaic.full(shape[:1], value, jnp.float32, WGMMA.reduce(1)) for value in (LOWEST, 0))
+    top, total = (mosaic.full(shape[:1], value, jnp.float32, ROWS) for value in (LOWEST, 0))
     state = top, total, mosaic.full(shape, 0, jnp.float32, WGMMA), refs.page(tile, 0)
     plgpu.barrier_wait(refs.q_ready.at[warpgroup])
-    _, total, out, _ = lax.fori_loop(0, mosaic.div(tile.position + tile.live + PAGE - 1, PAGE), attend, state)
+    top, total, out, _ = lax.fori_loop(0, mosaic.div(tile.position + tile.live + PAGE - 1, PAGE), attend, state)
     refs.q_smem[warpgroup] = steps.normalise(out, total, 0, v_scale)
     plgpu.commit_smem()
     for token, pair, part in zip(tokens, pairs, parts, strict=True):
         pl.when(token < tile.live)(functools.partial(plgpu.copy_smem_to_gmem, part, refs.out.at[pair]))
     plgpu.wait_smem_to_gmem(0)
+    return top + jnp.log2(total)

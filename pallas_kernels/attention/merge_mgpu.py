@@ -7,23 +7,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, normalise
+from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, Softmax, normalise
 from pallas_kernels.mosaic import DIM, Ref
 
 
-def merge(
-    partials: jax.Array, log_sums: jax.Array, counts: jax.Array, places: jax.Array | None = None, *, interpret: bool
-) -> jax.Array:
-    """Weigh the first `counts` parts of each pair by their sums: -> `[pairs, HEADS, DIM]`. No part gives zeros.
+def merge(partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, interpret: bool) -> Softmax:
+    """Weigh the first `counts` parts of each pair by their sums. No part gives zeros.
 
     Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
 
     Grid: one block a pair. It asks for up to 16 parts before it uses any, to keep memory busy.
     """
-    parts = len(partials if places is None else places) // len(counts)
+    parts = len(partials.out if places is None else places) // len(counts)
     batch, shape, layout = min(parts, 16), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
 
-    def kernel(partials_ref: Ref, log_sums_ref: Ref, counts_ref: Ref, places_ref: Ref | None, out_ref: Ref) -> None:
+    def kernel(partials: Softmax, counts_ref: Ref, places_ref: Ref | None, out_ref: Ref, log_sums_ref: Ref) -> None:
         pair = lax.axis_index("pair")
         count = counts_ref[pair]
 
@@ -35,8 +33,8 @@ def merge(
             top, total, out, places = state
             # A part past the count is stale: read a live one again, with no weight.
             slots = [jnp.where(i * batch + j < count, place, places[0]) for j, place in enumerate(places)]
-            logs = [mosaic.load(log_sums_ref.at[slot], layout.reduce(1)) for slot in slots]
-            values = [mosaic.load(partials_ref.at[slot], layout) for slot in slots]
+            logs = [mosaic.load(partials.log_sums.at[slot], layout.reduce(1)) for slot in slots]
+            values = [mosaic.load(partials.out.at[slot], layout) for slot in slots]
             new_top = functools.reduce(jnp.maximum, logs, top)
             decay = jnp.exp2(top - new_top)
             total, out = total * decay, out * mosaic.spread(decay, shape, 0, layout)
@@ -47,13 +45,14 @@ def merge(
 
         top, total = (mosaic.full((HEADS,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
         state = top, total, mosaic.full(shape, 0, jnp.float32, layout), locate(0)
-        _, total, out, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
+        top, total, out, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
         mosaic.store(out_ref.at[pair], normalise(out, total, 0, layout=layout))
+        mosaic.store(log_sums_ref.at[pair], top + jnp.log2(total))
 
     return mosaic.launch(
         kernel,
         name="msa_merge",
         grid={"pair": len(counts)},
-        out_type=jax.ShapeDtypeStruct((len(counts), *shape), jnp.bfloat16),
+        out_type=Softmax.shapes(len(counts)),
         interpret=interpret,
-    )(partials, log_sums, counts, places)
+    )(partials, counts, places)

@@ -16,18 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels.attention.choices import MOST_CHOICES, UNUSED, in_passes, locate, sort
 from pallas_kernels.attention.merge_mgpu import merge
-from pallas_kernels.attention.tiles_mgpu import HEADS, TOKENS
-from pallas_kernels.cache import FP8, Cache, in_pool
+from pallas_kernels.attention.tiles_mgpu import HEADS, TOKENS, Softmax
+from pallas_kernels.cache import FP8, Cache
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows
 
-MOST_CHOICES = 2**19
-"""At a time. Their partial outputs take 2 GiB."""
 STRETCH = 128
 """The choices of one block of the grid."""
-UNUSED = 2**31 - 1
-"""The key of a choice that reads nothing. It sorts last."""
 
 
 class Tile(NamedTuple):
@@ -44,44 +41,29 @@ class Tile(NamedTuple):
 
 def late_rows(
     q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, start: int, *, scale: float, interpret: bool
-) -> jax.Array:
-    """`[T * G, HEADS, DIM]` -> the same, with zeros for the rows before position `start`."""
+) -> Softmax:
+    """For `q` `[T * G, HEADS, DIM]`, with zeros for the rows before position `start`."""
     rows, groups, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
     position = jnp.where(position >= start, position, -1)
     # Rows are sorted in runs whose queries stay in L2. Each run reads the pages anew, so long contexts get longer runs.
     run = jnp.where(position.max() < 64 * 1024, 2048, jnp.where(position.max() < 256 * 1024, 4096, MOST_CHOICES))
 
-    def attend(args: tuple[jax.Array, ...]) -> jax.Array:
+    def attend(args: tuple[jax.Array, ...]) -> Softmax:
         q, blocks, request, position = args
-        pages = spans.page_table[request[:, None, None], jnp.clip(blocks, 0, spans.page_table.shape[1] - 1)]
-        keys, choices, counts = _sort_by_page(blocks, pages, position, cache.num_pages, run)
-        partials, log_sums, places = _attend(q.reshape(-1, HEADS, DIM), cache, keys, choices, top_k, scale, interpret)
-        return merge(partials.reshape(-1, HEADS, DIM), log_sums.reshape(-1, HEADS), counts, places, interpret=interpret)
+        used, keys, limits = locate(blocks, spans.page_table, request, position, cache.num_pages)
+        row, group = jnp.arange(len(q))[:, None, None], jnp.arange(groups)[:, None]
+        rank = (used[..., None, :] & jnp.tri(top_k, k=-1, dtype=bool)).sum(axis=-1)
+        keys += row // run * groups * cache.num_pages
+        keys, choices = sort(used, keys, (row * groups + group) * top_k + rank, limits)
+        out, log_sums, places = _attend(q.reshape(-1, HEADS, DIM), cache, keys, choices, top_k, scale, interpret)
+        partials = Softmax(out.reshape(-1, HEADS, DIM), log_sums.reshape(-1, HEADS))
+        return merge(partials, used.sum(axis=-1, dtype=jnp.int32).ravel(), places, interpret=interpret)
 
     inputs = q.reshape(rows, groups, HEADS, DIM), blocks, request, position
-    passes = pl.cdiv(blocks.size, MOST_CHOICES)
-    if passes == 1:
+    if blocks.size <= MOST_CHOICES:
         return attend(inputs)
-    size = pl.cdiv(rows, passes)
-    padded = [jnp.pad(x, [(0, passes * size - rows)] + [(0, 0)] * (x.ndim - 1), constant_values=-1) for x in inputs]
-    out = lax.map(attend, tuple(x.reshape(passes, size, *x.shape[1:]) for x in padded))
-    return out.reshape(-1, HEADS, DIM)[: len(q)]
-
-
-def _sort_by_page(
-    blocks: jax.Array, pages: jax.Array, position: jax.Array, num_pages: int, run: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the sorted keys, each one's `slot * PAGE + limit`, and the number of choices of each row and group."""
-    rows, groups, top_k = blocks.shape
-    row, group, position = jnp.arange(rows)[:, None, None], jnp.arange(groups)[:, None], position[:, None, None]
-    used = (blocks >= 0) & (blocks <= position // PAGE) & in_pool(pages, num_pages)
-    rank = (used[..., None, :] & jnp.tri(top_k, k=-1, dtype=bool)).sum(axis=-1)
-    keys = jnp.where(used, ((row // run) * groups + group) * num_pages + pages, UNUSED)
-    choices = ((row * groups + group) * top_k + rank) * PAGE + jnp.clip(position - blocks * PAGE, 0, PAGE - 1)
-    # Later rows go first, so the first tile of a page sees the most of it. XLA has a radix sort for unsigned keys.
-    keys, choices = lax.sort((keys[::-1].ravel().astype(jnp.uint32), choices[::-1].ravel()), num_keys=1)
-    return lax.bitcast_convert_type(keys, jnp.int32), choices, used.sum(axis=-1, dtype=jnp.int32).ravel()
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: len(q)], lax.map(attend, in_passes(inputs, groups * top_k)))
 
 
 def _attend(

@@ -1,6 +1,7 @@
 """Steps that the attention kernels share."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,24 @@ from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 HEADS = 16
 """The query heads of one token and group: the 16 rows of a WGMMA that one warp holds."""
 TOKENS = WGMMA_ROWS // HEADS
+ROWS, COLUMNS = WGMMA.reduce(1), WGMMA.reduce(0)
+"""The layouts of a vector with one entry for each row, or each column, of a product."""
 LOWEST = -1e30
 """Where a running maximum starts. Being finite, it turns a wholly masked page into zero weights, not NaN."""
+
+
+class Softmax(NamedTuple):
+    """Attention over some keys, for pairs of a row and a group: as arrays, or inside a kernel as refs."""
+
+    out: Any
+    """`[pairs, HEADS, DIM]`."""
+    log_sums: Any
+    """`[pairs, HEADS]`: the base-2 logarithm of what it was divided by. Undefined where there were no keys."""
+
+    @classmethod
+    def shapes(cls, pairs: int) -> Any:
+        shapes = ((pairs, HEADS, DIM), jnp.bfloat16), ((pairs, HEADS), jnp.float32)
+        return cls._make(jax.ShapeDtypeStruct(*shape) for shape in shapes)
 
 
 def value_dtype(stored: DTypeLike) -> jnp.dtype:
@@ -49,9 +66,9 @@ def normalise(
     return (out * mosaic.spread(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
 
 
-def by_token(values: list[jax.Array]) -> jax.Array:
-    """One int32 for each token -> one for each row of a WGMMA."""
-    shape, layout = (len(values) * HEADS,), WGMMA.reduce(1)
+def by_token(values: list[jax.Array], layout: mosaic.Layout = ROWS) -> jax.Array:
+    """One int32 for each token -> one for each of their heads."""
+    shape = (len(values) * HEADS,)
     rows = mosaic.full(shape, values[0], jnp.int32, layout)
     for t in range(1, len(values)):
         rows = mosaic.select(mosaic.iota(shape, 0, layout) >= t * HEADS, values[t], rows)

@@ -1,5 +1,7 @@
 """The routed experts of a mixture-of-experts layer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +10,7 @@ from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.experts import grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
+from pallas_kernels.gradients import differentiable
 from pallas_kernels.quantized import MXFP8_GROUP, NVFP4_GROUP, Quantized, Weight
 
 __all__ = ["expert_mlp", "linear", "swiglu"]
@@ -45,7 +48,8 @@ def expert_mlp(
     backend = dispatch.choose(op, backend, grouped_mgpu.objection(x, gate_up, down))
     if backend == "reference":
         return reference.expert_mlp(*arguments, alpha=alpha, limit=limit)
-    return grouped_mgpu.expert_mlp(*arguments, alpha=alpha, limit=limit, interpret=backend == "interpret")
+    kernel = functools.partial(grouped_mgpu.expert_mlp, interpret=backend == "interpret")
+    return differentiable(kernel, reference.expert_mlp, alpha=alpha, limit=limit)(*arguments)
 
 
 def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
@@ -56,7 +60,8 @@ def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Ar
     backend = dispatch.choose(op, backend, grouped_mgpu.objection(x, weight))
     if backend == "reference":
         return reference.linear(x, weight)
-    return grouped_mgpu.linear(x, weight, interpret=backend == "interpret")
+    kernel = functools.partial(grouped_mgpu.linear, interpret=backend == "interpret")
+    return differentiable(kernel, reference.linear)(x, weight)
 
 
 def _check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:

@@ -1,6 +1,7 @@
 """The definition of the routed experts, in plain JAX."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +35,12 @@ def expert_mlp(
     alpha: float,
     limit: float,
 ) -> jax.Array:
-    """One tile of one expert's tokens at a time; `lax.ragged_dot` would pass every token through every expert."""
-    size = min(max(expert_ids.size // down.shape[0], 8), 256)
+    """In tiles of one expert's tokens; `lax.ragged_dot` would pass every token through every expert."""
+    share, batch = expert_ids.size // down.shape[0], None
+    size = min(max(share, 8), 256)
+    if jax.default_backend() != "cpu":
+        # A GPU waits for the host at each turn of the loop, so it takes larger tiles, and small experts together.
+        size, batch = max(size, share // 2), 2**24 // math.prod(down.shape[1:]) or None
     routes = route(expert_ids, live, down.shape[0], size)
 
     def mlp(tokens: jax.Array, expert: jax.Array) -> jax.Array:
@@ -48,5 +53,6 @@ def expert_mlp(
         tokens, expert, count = tile
         return lax.cond(count > 0, mlp, lambda tokens, _: jnp.zeros_like(tokens), tokens, expert)
 
-    rows = lax.map(mlp_if_used, (x.at[routes.token].get(mode="fill", fill_value=0), routes.expert, routes.live))
+    tiles = x.at[routes.token].get(mode="fill", fill_value=0), routes.expert, routes.live
+    rows = lax.map(mlp_if_used, tiles, batch_size=batch)
     return combine(rows.reshape(-1, x.shape[1]), routes, weights)

@@ -1,5 +1,7 @@
 """The attention front: per-head norms, RoPE, rounding, and the write into the paged cache."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.front import fused_mgpu, reference
 from pallas_kernels.front.reference import Gains
+from pallas_kernels.gradients import differentiable
 from pallas_kernels.spans import Spans, checked_spans
 
 __all__ = ["Gains", "append", "rope_table", "rotate_and_append"]
@@ -42,7 +45,8 @@ def append(
     backend = dispatch.choose(op, backend, fused_mgpu.objection(cache))
     if backend == "reference":
         return reference.append(cache, k, v, index_k, spans)
-    return fused_mgpu.append(cache, k, v, index_k, spans, interpret=backend == "interpret")
+    kernel = functools.partial(fused_mgpu.append, interpret=backend == "interpret")
+    return differentiable(kernel, reference.append)(cache, k, v, index_k, spans)
 
 
 def rotate_and_append(
@@ -81,11 +85,12 @@ def rotate_and_append(
         if gain is not None:
             check_array(op, f"gains.{name}", gain, (cache.index_dim if "index" in name else cache.head_dim,))
     spans = checked_spans(op, spans, len(qkv), cache.page_size)
-    arguments = cache, qkv, index_qk, spans, rope, gains, eps
+    arguments = cache, qkv, index_qk, spans, rope, gains
     backend = dispatch.choose(op, backend, fused_mgpu.objection(cache, rope.shape[1]))
     if backend == "reference":
-        return reference.rotate_and_append(*arguments)
-    return fused_mgpu.rotate_and_append(*arguments, interpret=backend == "interpret")
+        return reference.rotate_and_append(*arguments, eps=eps)
+    kernel = functools.partial(fused_mgpu.rotate_and_append, interpret=backend == "interpret")
+    return differentiable(kernel, reference.rotate_and_append, eps=eps)(*arguments)
 
 
 def _check_index(op: str, name: str, x: jax.Array | None, cache: Cache, leading: tuple[int, ...]) -> None:

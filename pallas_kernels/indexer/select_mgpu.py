@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.cache import BF16, FP8, Cache, round_to
-from pallas_kernels.dispatch import needs
+from pallas_kernels.dispatch import at_most, needs
 from pallas_kernels.indexer import scores_mgpu, topk_mgpu
 from pallas_kernels.indexer.ranking import Quota
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS
@@ -20,9 +20,7 @@ FEW_ROWS = 2048
 def objection(cache: Cache, quota: Quota) -> str | None:
     if not (quota.local_blocks >= 1 and quota.ranked >= 1 and quota.top_k <= 32):
         return f"the kernel needs a local block, a ranked block and a top_k of at most 32, not {quota}"
-    if cache.num_kv_heads > 64:
-        return f"there are {cache.num_kv_heads} groups, and the kernel takes up to 64"
-    return needs(
+    return at_most(groups=(cache.num_kv_heads, 64)) or needs(
         page_size=(cache.page_size, (PAGE,)),
         index_dim=(cache.index_dim, (DIM,)),
         index_dtype=(cache.index_dtype, (FP8, BF16)),
