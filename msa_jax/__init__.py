@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from msa_jax.config import ModelConfig
     from msa_jax.engine.request import SamplingParams
     from msa_jax.llm import LLM, Completion
-    from msa_jax.model import SparseAttention, Transformer
+    from msa_jax.model import Choices, SparseAttention, Transformer
     from msa_jax.sharding import make_mesh
     from msa_jax.speculative.drafts import Eagle3Draft, MTPDraft, NGramDraft
     from msa_jax.weights import load_model, save_model
 
 __all__ = [
     "LLM",
+    "Choices",
     "Completion",
     "Eagle3Draft",
     "MTPDraft",
@@ -30,6 +31,7 @@ __all__ = [
 # Importing JAX takes seconds, so each name is imported at its first use, and `msa --help` needs none.
 _HOMES = {
     "LLM": "llm",
+    "Choices": "model",
     "Completion": "llm",
     "Eagle3Draft": "speculative.drafts",
     "MTPDraft": "speculative.drafts",

@@ -11,10 +11,10 @@ from msa_jax.config import ModelConfig
 from msa_jax.engine import memory
 from msa_jax.engine.buckets import Sizes
 from msa_jax.sharding import Mesh, check_mesh, planned_mesh
+from msa_jax.trees import num_bytes
 from msa_jax.weights.formats import in_format
 from msa_jax.weights.parameters import abstract_model, parameters
 from msa_jax.weights.placing import checked_placement, set_mesh
-from msa_jax.weights.progress import num_bytes
 
 
 class Budget(NamedTuple):

@@ -17,8 +17,11 @@ from msa_jax.engine.loop import Engine
 from msa_jax.engine.memory import free_bytes
 from msa_jax.engine.request import Request, SamplingParams, checked_int
 from msa_jax.engine.runner import Runner, use_compile_cache
+from msa_jax.engine.tape import Tape
 from msa_jax.model import Transformer
+from msa_jax.model.choices import Choices, Forced, from_table, to_table
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
+from msa_jax.model.forcing import by_sequence
 from msa_jax.sharding import Mesh, check_mesh, from_each_process
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.text import Codec, Prompt, TextStream, as_prompts, cut_at_stop
@@ -31,7 +34,7 @@ from msa_jax.weights.sources import Source
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """One sample for one prompt. From `LLM.stream`, the tokens, text and log-probabilities are only the new ones."""
+    """One sample for one prompt. From `LLM.stream`, only the new tokens, text, log-probabilities and choices."""
 
     token_ids: list[int]
     text: str
@@ -49,6 +52,8 @@ class Completion:
     """How many of the prompt's tokens came from the prefix cache."""
     drafted_tokens: int
     accepted_tokens: int
+    choices: list[Choices] | None = dataclasses.field(default=None, compare=False, repr=False)
+    """If captured, each layer's blocks and experts for the prompt and all tokens but the last, which never runs."""
 
 
 class LLM:
@@ -139,54 +144,85 @@ class LLM:
         self._engine.warmup()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        capture: bool = False,
+        forced: Forced | None = None,
     ) -> list[Completion]:
         """Continue strings, chats or lists of token ids, with one `params` for all or one for each.
 
-        The completions are in the prompts' order, `n` for each.
+        The completions are in the prompts' order, `n` for each. With `capture` they hold their `choices`. `forced`
+        dictates blocks and experts: it is a list with such choices or None for each prompt, or what
+        `Transformer.capture` returns.
         """
-        requests = self._prepare(prompts, params, stream=False)
+        requests = self._prepare(prompts, params, capture, forced, stream=False)
         for _ in self._engine.run(requests):
             pass
         return [self._completion(request, index) for request, index in requests.items()]
 
     def stream(
-        self, prompts: Prompt | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        capture: bool = False,
+        forced: Forced | None = None,
     ) -> Iterator[Completion]:
         """`generate`, piece by piece. A sample's pieces join up to its completion. Stop reading to cancel the rest."""
-        return self._pieces(self._prepare(prompts, params, stream=True))
+        return self._pieces(self._prepare(prompts, params, capture, forced, stream=True))
 
-    def score(self, prompts: Prompt | Sequence[Prompt]) -> list[list[float]]:
+    def score(self, prompts: Prompt | Sequence[Prompt], *, forced: Forced | None = None) -> list[list[float]]:
         """For each prompt, the log-probability of each token after the first."""
         requests = []
         for index, prompt in enumerate(as_prompts(prompts)):
             with _naming_prompt(index):
                 tokens = self._codec.encode(prompt, self.max_len, f"set by {self._limit}")
             requests.append(Request(tokens, SamplingParams(), scoring=True, namespace=self._namespace()))
+        self._give_tapes([[request] for request in requests], False, forced)
         self._check_processes_agree(requests)
         for _ in self._engine.run(requests):
             pass
         return [request.logprobs for request in requests]
 
-    def _prepare(self, prompts: Any, params: Any, stream: bool) -> dict[Request, int]:
+    def _prepare(
+        self, prompts: Any, params: Any, capture: bool, forced: Forced | None, stream: bool
+    ) -> dict[Request, int]:
         """Every request and the index of its prompt. Nothing runs unless all are sound."""
         prompts, params = as_prompts(prompts), SamplingParams() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
             raise ValueError(f"params is {params!r:.80}; give one SamplingParams, or {len(prompts)}: one a prompt")
-        requests: dict[Request, int] = {}
+        samples = []
         for index, (prompt, item) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index):
-                requests.update(dict.fromkeys(self._samples(prompt, item, stream), index))
+                samples.append(self._samples(prompt, item, stream))
+        self._give_tapes(samples, capture, forced)
+        requests = {request: index for index, group in enumerate(samples) for request in group}
         self._check_processes_agree(requests)
         return requests
+
+    def _give_tapes(self, samples: list[list[Request]], capture: bool, forced: Forced | None) -> None:
+        """`samples` holds each prompt's requests. Those that neither capture nor are forced get no tape."""
+        if not isinstance(capture, bool):
+            raise ValueError(f"capture is {capture!r:.80}; it must be True or False")
+        config, lengths = self.model.config, [group[0].final_len for group in samples]
+        each = [None] * len(samples) if forced is None else by_sequence(forced, config, lengths)
+        for group, layers in zip(samples, each, strict=True):
+            if capture or layers:
+                length = max(map(len, jax.tree.leaves(layers)), default=0)
+                table = to_table(layers or [Choices()] * config.num_layers, config, length)
+                for request in group:
+                    request.tape = Tape(table, recording=capture)
 
     def _check_processes_agree(self, requests: Iterable[Request]) -> None:
         """Each process plans every step for itself, so with other requests they would hang, or mix their results."""
         if jax.process_count() > 1:
-            digest = zlib.crc32(repr([(request.tokens, request.params) for request in requests]).encode())
+            asked = [(r.tokens, r.params, r.tape and (r.tape.recording, zlib.crc32(r.tape.rows))) for r in requests]
+            digest = zlib.crc32(repr(asked).encode())
             if len(set(from_each_process(digest, self.model.mesh))) > 1:
-                raise ValueError("prompts or params differ between processes; every process must pass the same")
+                raise ValueError("prompts, params or choices differ between processes; all must pass the same")
 
     def _samples(self, prompt: Prompt, params: SamplingParams, stream: bool = False) -> list[Request]:
         config = self.model.config
@@ -220,7 +256,10 @@ class LLM:
             text = cut_at_stop(self._codec.decode(request.tokens[request.prompt_len :]), request.params.stop)
         else:
             text = request.text.settled()
-        wanted = request.params.logprobs is not None
+        wanted, choices = request.params.logprobs is not None, None
+        if request.tape and request.tape.recording:
+            table = request.tape.read(skip and request.prompt_len + skip - 1, len(request.tokens) - 1)
+            choices = from_table(table, self.model.config)
         return Completion(
             request.tokens[request.prompt_len + skip :].tolist(),
             text[skip_text:],
@@ -233,6 +272,7 @@ class LLM:
             cached_tokens=request.cached,
             drafted_tokens=request.drafted,
             accepted_tokens=request.accepted,
+            choices=choices,
         )
 
     def _pieces(self, requests: dict[Request, int]) -> Generator[Completion, None, None]:

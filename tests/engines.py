@@ -74,6 +74,17 @@ def uncached_logprobs(tokens, model=None):
     return np.asarray(_whole_forward(model or small_model(), padded, np.array([len(tokens)])))[0, : len(tokens)]
 
 
+def window(length, count, config=CONFIG):
+    """Blocks `[length, groups, count]`: the token's own and those before it. Each further group reads one fewer."""
+    back = np.arange(count)
+    blocks = np.arange(length)[:, None, None] // config.block_size - back
+    return np.where(back < np.maximum(count - np.arange(config.num_kv_heads), 1)[:, None], np.maximum(blocks, -1), -1)
+
+
+def assert_same_choices(ours, expected):
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), ours, expected)
+
+
 def assert_greedy(tokens, completion, count, model=None):
     rows = uncached_logprobs(tokens + completion.token_ids, model)[len(tokens) - 1 : -1]
     assert len(completion.token_ids) == count

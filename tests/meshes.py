@@ -9,7 +9,7 @@ import sys
 import jax
 import numpy as np
 
-from msa_jax import LLM, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, make_mesh, save_model
+from msa_jax import LLM, Choices, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, make_mesh, save_model
 from msa_jax.budget import budget
 from msa_jax.weights.load import stored_formats
 from msa_jax.weights.parameters import parameters
@@ -76,6 +76,26 @@ def drafts(source, eagle):
             results[name]["proposed"].append(np.asarray(llm._engine.runner.seats.tokens)[2].tolist())
         results[name]["tokens"] = [c.token_ids for c in llm.generate(PROMPTS, SamplingParams(max_tokens=6))]
     return results
+
+
+def replayed(source, mesh):
+    """Captures from the engine and the model, with one prompt's blocks forced, differently for each group."""
+    llm, own = engine(load_model(source, mesh=mesh).reconfigured(top_k=2), mesh), np.arange(70)[:, None, None] // 8
+    forced = [None, None, [Choices(), Choices(own * np.arange(4)[:, None] // 3)], None, None]
+    completions = llm.generate(PROMPTS, GREEDY, capture=True, forced=forced)
+    tokens = np.array([prompt + [0] * (61 - len(prompt)) for prompt in PROMPTS])
+    logits, choices = llm.model.capture(tokens, np.array(list(map(len, PROMPTS))), forced=forced)
+    ids = jax.tree.leaves(([c.choices for c in completions], choices))
+    return {
+        "tokens": [c.token_ids for c in completions],
+        "logprobs": [x for c in completions for x in c.logprobs] + np.asarray(logits[..., 0]).ravel().tolist(),
+        "choices": [x.tolist() for x in ids],
+    }
+
+
+def replays(source):
+    jax.config.update("jax_num_cpu_devices", 8)
+    return [replayed(source, make_mesh(*shape)) for shape in ((2, 2), (1, 8))]
 
 
 def one_of_two_processes(source, port, index):

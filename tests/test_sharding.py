@@ -13,7 +13,7 @@ from msa_jax.sharding import planned_mesh
 from msa_jax.weights.parameters import abstract_model
 from msa_jax.weights.placing import shard_model
 from tests.checkpoints import torch_greedy, torch_logits, write_m3
-from tests.meshes import PROMPTS, answers, engine
+from tests.meshes import PROMPTS, answers, engine, replayed
 from tests.quantized import quantize
 from tests.speculative.plain import Eagle, Target
 
@@ -80,6 +80,14 @@ def test_a_save_from_one_mesh_loads_onto_another_and_matches_transformers(on_eig
     np.testing.assert_allclose(first, torch_logits(twins[1], PROMPTS[0][:38]), atol=1e-4)
     np.testing.assert_allclose(last[:29], torch_logits(twins[1], PROMPTS[4][:29]), atol=1e-4)
     assert not empty.any() and not last[29:].any()
+
+
+@pytest.mark.slow
+def test_a_mesh_captures_and_forces_as_one_device_does(twins):
+    expected = replayed(twins[1], None)
+    for result in results(start("replays", twins[1]))[0]:
+        assert_same_answers(result, expected)
+        assert result["choices"] == expected["choices"]
 
 
 @pytest.mark.slow

@@ -68,3 +68,28 @@ def pack(plan: Plan, sizes: Sizes, num_pages: int) -> np.ndarray:
         page = batch.page_table[(batch.page_table < 0) | (batch.page_table >= num_pages)][0]
         raise ValueError(f"page_table holds page {page}; the pool's pages are 0 to {num_pages - 1}")
     return packed
+
+
+class Replay(NamedTuple):
+    """What a step needs of its requests' tapes. Request b's position p is in row `origin[b] + p`."""
+
+    origin: Any
+    """[B]"""
+    rows: Any
+
+
+def pack_tapes(plan: Plan, sizes: Sizes, columns: int) -> Replay:
+    bucket = plan.bucket
+    # The step in flight may accept any number of its drafts, so a decode step gets every row that it might need.
+    window = 2 * sizes.draft_len + 1
+    num_rows = bucket.num_requests * window if bucket.decode else bucket.num_rows
+    replay, next_row = Replay(np.zeros(bucket.num_requests, np.int32), np.full((num_rows, columns), -1, np.int32)), 0
+    for b, (request, _, _, start, end) in enumerate(plan.rows):
+        if bucket.decode:
+            start = len(request.tokens) + request.in_flight - 2  # `in_flight` counts this step too.
+            end = start + window
+        replay.origin[b] = next_row - start
+        if request.tape is not None:
+            replay.rows[next_row : next_row + end - start] = request.tape.read(start, end)
+        next_row += end - start
+    return replay

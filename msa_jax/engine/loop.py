@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from msa_jax.engine.ranks import Ranks
 from msa_jax.engine.request import Request
@@ -90,8 +91,10 @@ class Engine:
         for rank, share in enumerate(plan.by_rank(count)):
             self._collect_rank(share, *jax.tree.map(operator.itemgetter(rank), by_rank))
 
-    def _collect_rank(self, plan: Plan, choice: Any, logprobs: Any, scores: Any) -> None:
+    def _collect_rank(self, plan: Plan, choice: Any, logprobs: Any, scores: Any, chosen: Any) -> None:
         tokens, accepted, drafted = (array.tolist() for array in choice)
+        if chosen is not None:
+            _record(plan, chosen, accepted, drafted)
         next_row = 0
         for b, (request, _, emits, start, end) in enumerate(plan.rows):
             first_row, next_row = next_row, next_row + end - start
@@ -116,3 +119,15 @@ class Engine:
                         break
                 self.scheduler.seal(request, len(request.tokens) - 1)
         self.num_prefilled += next_row
+
+
+def _record(plan: Plan, chosen: np.ndarray, accepted: list[int], drafted: list[int]) -> None:
+    """Writes a step's choices on the tapes, before its tokens are appended. Those of rejected drafts are left out."""
+    row = 0
+    for b, (request, _, _, start, end) in enumerate(plan.rows):
+        count = standing = end - start
+        if plan.bucket.decode:
+            start, count, standing = len(request.tokens) - 1, drafted[b] + 1, accepted[b] + 1
+        if request.tape and request.tape.recording and not request.finish_reason:
+            request.tape.write(start, chosen[row : row + standing])
+        row += count

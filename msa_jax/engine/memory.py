@@ -11,6 +11,7 @@ from msa_jax.engine.buckets import Sizes
 from msa_jax.engine.step import SCORE_ROWS
 from msa_jax.model import Transformer
 from msa_jax.sharding import DATA, Mesh, axis_size, from_each_process, local_heads
+from msa_jax.trees import num_bytes
 
 
 def workspace_bytes(config: ModelConfig, sizes: Sizes, itemsize: int, mesh: Mesh | None = None) -> int:
@@ -49,7 +50,7 @@ def pool_pages(
     """`wanted` pages if they fit. By default, what free memory holds, up to what a full batch can use."""
 
     def size(num_pages: int) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: allocate(num_pages))))
+        return num_bytes(jax.eval_shape(lambda: allocate(num_pages)))
 
     page = size(2) - size(1)
     free = free_bytes(device, model.mesh)

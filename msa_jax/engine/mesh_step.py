@@ -31,9 +31,14 @@ class MeshStep:
         """Has each device make its own state."""
         return jax.jit(self._each_device(make, (), _OWN))()
 
-    def forward(self, program: step.Program, bucket: Bucket, *arrays: Any) -> Any:
-        run = functools.partial(step.forward, program, bucket)
-        return self._each_device(run, (list(self.weight_specs), _OWN, _OWN, BY_RANK), _OWN)(*arrays)
+    def forward(self, program: step.Program, bucket: Bucket, weights: Any, caches: Any, seats: Any, *batch: Any) -> Any:
+        def run(weights: Any, caches: Any, seats: Any, batch: Any) -> Any:
+            *own, chosen = step.forward(program, bucket, weights, caches, seats, *batch)
+            return own, _gather(chosen)
+
+        inputs = list(self.weight_specs), _OWN, _OWN, BY_RANK
+        own, chosen = self._each_device(run, inputs, (_OWN, _FOR_HOST))(weights, caches, seats, batch)
+        return *own, chosen
 
     def choose(self, mode: sampling.Mode, candidates: step.Candidates, seats: step.Seats) -> Any:
         """The `model` ranks hold equal logits, so they choose equal tokens without a word between them."""

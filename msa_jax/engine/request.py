@@ -9,6 +9,8 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol
 
+from msa_jax.engine.tape import Tape
+
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 1024
 _INT_MAX = 2**31 - 1
@@ -110,6 +112,8 @@ class Request:
         self.text = text
         self.scoring = scoring
         self.namespace = namespace
+        self.tape: Tape | None = None
+        """With one, it shares no pages: a cached page does not tell its choices, and a forced one would mislead."""
         # With the prompt in the key, requests that share a seed do not share their random numbers.
         source = f"{params.seed} {sample} ".encode() + self.tokens.tobytes() if params.temperature else b""
         self.key = array("i", hashlib.sha256(source).digest()[:8])

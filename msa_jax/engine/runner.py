@@ -16,11 +16,12 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
 from msa_jax.engine import memory, step
-from msa_jax.engine.batch import pack
+from msa_jax.engine.batch import pack, pack_tapes
 from msa_jax.engine.buckets import Bucket, Sizes
 from msa_jax.engine.mesh_step import BY_RANK, MeshStep
 from msa_jax.engine.scheduler import Plan
 from msa_jax.model import Transformer
+from msa_jax.model.choices import columns
 from msa_jax.sampling import Mode
 from msa_jax.sharding import DATA, axis_size
 from msa_jax.speculative.drafter import Drafter
@@ -35,6 +36,7 @@ class Outputs(NamedTuple):
     choice: step.Choice
     logprobs: tuple[jax.Array, jax.Array, jax.Array] | None
     scores: jax.Array | None
+    chosen: jax.Array | None
 
 
 @functools.cache
@@ -73,7 +75,7 @@ class Runner:
     ) -> None:
         graph, state = nnx.split((model, drafter))
         leaves, tree = jax.tree.flatten(state)
-        self.sizes = sizes
+        self.sizes, self.tape_columns = sizes, columns(model.config)
         self.program = _program(graph, tree, sizes, backend)
         self.mesh, self.num_ranks = model.mesh, axis_size(model.mesh, DATA)
         self.device = leaves[0].addressable_shards[0].device
@@ -128,17 +130,26 @@ class Runner:
         for mode in get_args(Mode):
             jax.block_until_ready(self._run(Plan(bucket, []), mode, logprobs=True, scores=not bucket.decode))
 
-    def _pack(self, plan: Plan) -> np.ndarray | jax.Array:
-        if self.mesh is None:
-            return pack(plan, self.sizes, self.num_pages)
-        packed = np.concatenate([pack(share, self.sizes, self.num_pages) for share in plan.by_rank(self.num_ranks)])
-        return jax.make_array_from_callback(packed.shape, NamedSharding(self.mesh, BY_RANK), packed.__getitem__)
+    def _pack(self, plan: Plan, pack_share: Callable[[Plan], Any]) -> Any:
+        if (mesh := self.mesh) is None:
+            return pack_share(plan)
+
+        def joined(*shares: np.ndarray) -> jax.Array:
+            whole = np.concatenate(shares)
+            return jax.make_array_from_callback(whole.shape, NamedSharding(mesh, BY_RANK), whole.__getitem__)
+
+        return jax.tree.map(joined, *map(pack_share, plan.by_rank(self.num_ranks)))
 
     def _run(self, plan: Plan, mode: Mode, logprobs: bool, scores: bool) -> Outputs:
         program, weights, bucket = self.program, self.weights, plan.bucket
-        packed = self._pack(plan)
+        packed, replay = self._pack(plan, lambda share: pack(share, self.sizes, self.num_pages)), None
+        tapes = [row.request.tape for row in plan.rows if row.request.tape]
+        if tapes and self.tape_columns:
+            replay = self._pack(plan, lambda share: pack_tapes(share, self.sizes, self.tape_columns))
         forward = _jit(self.step.forward, static=(0, 1), donate=(3,))
-        self.caches, candidates, hidden, rows = forward(program, bucket, weights, self.caches, self.seats, packed)
+        self.caches, candidates, hidden, rows, chosen = forward(
+            program, bucket, weights, self.caches, self.seats, packed, replay
+        )
         choice, self.seats = _jit(self.step.choose, static=(0,))(mode, candidates, self.seats)
         if rows is not None:
             propose = _jit(self.step.propose, static=(0,), donate=(2,))
@@ -147,4 +158,5 @@ class Runner:
             choice,
             _jit(self.step.logprobs)(candidates.logits, choice.tokens) if logprobs else None,
             _jit(self.step.score, static=(0, 1))(program, bucket, weights, hidden, packed) if scores else None,
+            chosen if any(tape.recording for tape in tapes) else None,
         )

@@ -73,7 +73,7 @@ class Scheduler:
 
     def seal(self, request: Request, computed: int) -> None:
         """Publish the pages that lie wholly within the request's first `computed` positions."""
-        if (whole := computed // self.sizes.page_size) > request.sealed:
+        if request.tape is None and (whole := computed // self.sizes.page_size) > request.sealed:
             keys = page_keys(request, self.sizes.page_size, self.sizes.lookahead)
             for index in range(request.sealed, min(whole, len(keys))):
                 self.pool.publish(request.pages[index], keys[index])
@@ -106,7 +106,7 @@ class Scheduler:
             return None
         request, page_size = self.waiting[0], self.sizes.page_size
         # The last token is always computed, for its logits. Scoring needs the logits of all.
-        reusable = 0 if request.scoring else (len(request.tokens) - 1) // page_size
+        reusable = 0 if request.scoring or request.tape else (len(request.tokens) - 1) // page_size
         found = self.pool.find(page_keys(request, page_size, self.sizes.lookahead)[:reusable])
         missing = self.sizes.pages_for(len(request.tokens)) - len(found)
         # A spare page for each running request keeps the newcomer from being preempted at once.

@@ -15,10 +15,11 @@ from jax import lax
 
 import pallas_kernels as pk
 from msa_jax import sampling
-from msa_jax.engine.batch import unpack
+from msa_jax.engine.batch import Replay, unpack
 from msa_jax.engine.buckets import Bucket, Sizes
 from msa_jax.engine.request import MAX_LOGPROBS
 from msa_jax.model import Transformer
+from msa_jax.model.choices import all_groups, from_table, own_groups, to_table
 from msa_jax.speculative.drafter import Confirmed, Drafter
 from msa_jax.speculative.verify import count_accepted
 
@@ -69,9 +70,18 @@ class Choice(NamedTuple):
 
 
 def forward(
-    program: Program, bucket: Bucket, weights: list[jax.Array], caches: Any, seats: Seats, packed: jax.Array
-) -> tuple[Any, Candidates, jax.Array, Confirmed | None]:
-    """Run the model over a batch. Returns the caches, the logits, every row's output, and the drafter's input."""
+    program: Program,
+    bucket: Bucket,
+    weights: list[jax.Array],
+    caches: Any,
+    seats: Seats,
+    packed: jax.Array,
+    replay: Replay | None = None,
+) -> tuple[Any, Candidates, jax.Array, Confirmed | None, jax.Array | None]:
+    """Run the model over a batch. Returns the caches, the logits, every row's output, and the drafter's input.
+
+    With a `replay` to obey, it is another compiled step, whose last result is every row's blocks and experts.
+    """
     model, drafter = program.modules(weights)
     batch = unpack(packed, bucket, program.sizes)
     if bucket.decode:
@@ -86,7 +96,14 @@ def forward(
         spans, tokens = pk.Spans(batch.page_table, batch.q_lens, batch.kv_lens, bucket.max_q_len), batch.tokens
         drafts, wanted = batch.ahead[:, :0], jnp.minimum(batch.q_lens, 1)
 
-    trace = model.trace(tokens, caches, spans, backend=program.backend)
+    config, forced, chosen = model.config, None, None
+    if replay is not None:
+        request, position = spans.rows(bucket.num_rows)
+        table = jnp.where(position[:, None] >= 0, replay.rows[replay.origin[request] + position], -1)
+        forced = own_groups(from_table(table, config), config, model.mesh)
+    trace = model.trace(tokens, caches, spans, forced=forced, backend=program.backend)
+    if replay is not None:
+        chosen = to_table(all_groups(trace.choices, config, model.mesh), config, bucket.num_rows, jnp)
     hidden, caches = trace.hidden, trace.caches
 
     rows = (jnp.cumsum(spans.q_lens) - wanted)[:, None] + jnp.arange(drafts.shape[1] + 1)
@@ -95,10 +112,10 @@ def forward(
     settings = sampling.Settings(temperature, batch.top_k, top_p, lax.bitcast_convert_type(batch.key, jnp.uint32))
     candidates = Candidates(logits, drafts, spans.kv_lens - wanted + 1, batch.seat, settings)
     if drafter is None:
-        return caches, candidates, hidden, None
+        return caches, candidates, hidden, None, chosen
     features = jnp.concatenate([trace.residuals[layer] for layer in drafter.taps] or [hidden], axis=1)
     confirmed = Confirmed(spans, tokens, features, spans.kv_lens, batch.ahead, batch.seat, batch.sealed)
-    return caches, candidates, hidden, confirmed
+    return caches, candidates, hidden, confirmed, chosen
 
 
 def choose(mode: sampling.Mode, candidates: Candidates, seats: Seats) -> tuple[Choice, Seats]:

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.model.choices import overruled
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
 from msa_jax.model.linear import Linear
 from msa_jax.model.norm import RMSNorm
@@ -134,13 +135,12 @@ class SparseAttention(Attention):
         blocks: jax.Array | None = None,
         backend: pk.Backend = "auto",
     ) -> tuple[jax.Array, pk.Cache, jax.Array | None]:
-        """As `Attention.forward`. Given `blocks`, int32 `[T, G, top_k]`, it reads those and selects nothing."""
+        """As `Attention.forward`. Given `blocks`, int32 `[T, G, top_k]`, it reads those, except in rows of -1."""
         if self.config.attend_densely:
             return super().forward(x, cache, rows, blocks=blocks, backend=backend)
         q, index_q, cache = self.append(x, cache, rows, backend=backend)
-        if blocks is None:
-            assert index_q is not None
-            blocks = self.select(index_q, cache, rows, backend=backend)
+        assert index_q is not None
+        blocks = overruled(self.select(index_q, cache, rows, backend=backend), blocks)
         heads = pk.sparse_attention(q, cache, blocks, rows.spans, backend=backend)
         return self._output(heads, backend), cache, blocks
 

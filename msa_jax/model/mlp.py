@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.model.choices import overruled
 from msa_jax.model.linear import Linear, random_weight
 from msa_jax.sharding import AXES, DATA, Mesh, sum_shares
 
@@ -55,13 +56,12 @@ class MoE(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the output and the experts used, int32 `[T, k]`. Given `experts`, it uses those.
 
-        A row that is not `live` goes to no expert (-1) and yields zeros.
+        A row of -1 in them is chosen as usual. A row that is not `live` goes to no expert (-1) and yields zeros.
         """
         config = self.config
         x = jnp.where(live[:, None], x, 0)
         scores = jax.nn.sigmoid(self.router(x))
-        if experts is None:
-            experts = self.choose(scores)
+        experts = overruled(self.choose(scores), experts)
         chosen = jnp.take_along_axis(scores, experts, axis=-1)
         weights = config.routed_scale * chosen / chosen.sum(axis=-1, keepdims=True)
         share = self._routed(x, experts, weights, live, backend) + self.shared.share(x, backend)

@@ -40,18 +40,18 @@ def whole_sequences(lengths: ArrayLike, batch: int, width: int, page_size: int) 
     return pk.Spans(page_table, counts, counts, max_q_len=width)
 
 
-def pack(padded: jax.Array, spans: pk.Spans) -> jax.Array:
-    """`[B, T, ...]` to `[B * T, ...]`, live rows first. The rest are zero, whatever the padding held."""
+def pack(padded: jax.Array, spans: pk.Spans, fill: int = 0) -> jax.Array:
+    """`[B, T, ...]` to `[B * T, ...]`, live rows first. The rest are `fill`, whatever the padding held."""
     request, position = spans.rows(padded.shape[0] * padded.shape[1])
-    return _keep(position >= 0, padded[request, position])
+    return _keep(position >= 0, padded[request, position], fill)
 
 
-def unpack(packed: jax.Array, spans: pk.Spans) -> jax.Array:
-    """The inverse of `pack`, with zeros in the padding."""
+def unpack(packed: jax.Array, spans: pk.Spans, fill: int = 0) -> jax.Array:
+    """The inverse of `pack`, with `fill` in the padding."""
     column = jnp.arange(spans.max_q_len)
     start = jnp.cumsum(spans.q_lens) - spans.q_lens
-    return _keep(column < spans.q_lens[:, None], packed[start[:, None] + column])
+    return _keep(column < spans.q_lens[:, None], packed[start[:, None] + column], fill)
 
 
-def _keep(live: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.expand_dims(live, range(live.ndim, x.ndim)), x, 0)
+def _keep(live: jax.Array, x: jax.Array, fill: int) -> jax.Array:
+    return jnp.where(jnp.expand_dims(live, range(live.ndim, x.ndim)), x, fill)

@@ -15,19 +15,14 @@ from jax.typing import ArrayLike, DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.attention import Attention, SparseAttention
+from msa_jax.model.choices import Choices, Forced, all_groups, own_groups
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
+from msa_jax.model.forcing import as_batch
 from msa_jax.model.linear import Linear, Vocabulary
 from msa_jax.model.mlp import MLP, MoE
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
 from msa_jax.sharding import DATA, Mesh, placement
-
-
-class Choices(NamedTuple):
-    """One layer's discrete decisions. None means that the layer has no such choice, or is left to make it."""
-
-    blocks: jax.Array | None = None  # int32 [T, G, top_k]
-    experts: jax.Array | None = None  # int32 [T, experts_per_token]
 
 
 class Trace(NamedTuple):
@@ -140,11 +135,25 @@ class Transformer(nnx.Module):
             MTPModule(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs) for _ in range(mtp_modules)
         )
 
-    def __call__(self, tokens: ArrayLike, lengths: ArrayLike, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(
+        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.Backend = "auto"
+    ) -> jax.Array:
         """Logits, float32 `[B, T, vocab]`, for right-padded `tokens` `[B, T]` with `lengths` `[B]`.
 
-        It keeps no cache, gives zeros in the padding, and is differentiable.
+        It keeps no cache, gives zeros in the padding, and is differentiable. `forced` dictates blocks and experts: it
+        is what `capture` returns, or a list with each sequence's `Completion.choices`.
         """
+        return self._call(tokens, lengths, forced, False, backend)[0]
+
+    def capture(
+        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.Backend = "auto"
+    ) -> tuple[jax.Array, list[Choices]]:
+        """The logits, and each layer's blocks `[B, T, G, top_k]` and experts `[B, T, k]`, with -1 in the padding."""
+        return self._call(tokens, lengths, forced, True, backend)
+
+    def _call(
+        self, tokens: ArrayLike, lengths: ArrayLike, forced: Forced | None, capture: bool, backend: pk.Backend
+    ) -> tuple[jax.Array, list[Choices]]:
         ids = jnp.asarray(tokens)
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, tokens]")
@@ -152,13 +161,19 @@ class Transformer(nnx.Module):
         packed = pack(ids, spans)
         if not isinstance(packed, jax.core.Tracer):
             check_tokens(np.asarray(packed), self.config)
+        layers = None if forced is None else as_batch(forced, self.config, spans.q_lens, ids.shape[1])
         if self.mesh is not None:
-            return _call_on_mesh(self, ids, spans.q_lens, backend)
-        return self._whole(packed, spans, backend)
+            return _call_on_mesh(self, ids, spans.q_lens, layers, capture, backend)
+        return self._whole(packed, spans, layers, capture, backend)
 
-    def _whole(self, packed: jax.Array, spans: pk.Spans, backend: pk.Backend) -> jax.Array:
-        hidden, _ = self.forward(packed, self.init_cache(spans.page_table.size), spans, backend=backend)
-        return self.logits(unpack(hidden, spans))
+    def _whole(
+        self, packed: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.Backend
+    ) -> tuple[jax.Array, list[Choices]]:
+        if forced is not None:
+            forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.mesh))
+        trace = self.trace(packed, self.init_cache(spans.page_table.size), spans, forced=forced, backend=backend)
+        choices = all_groups(trace.choices, self.config, self.mesh) if capture else []
+        return self.logits(unpack(trace.hidden, spans)), jax.tree.map(lambda ids: unpack(ids, spans, -1), choices)
 
     def reconfigured(
         self,
@@ -224,24 +239,32 @@ class Transformer(nnx.Module):
         return head.logits(hidden)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _call_on_mesh(model: Transformer, tokens: jax.Array, lengths: jax.Array, backend: pk.Backend) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("capture", "backend"))
+def _call_on_mesh(
+    model: Transformer,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    forced: list[Choices] | None,
+    capture: bool,
+    backend: pk.Backend,
+) -> tuple[jax.Array, list[Choices]]:
     """Deals the sequences out to the `data` ranks, with empty ones to make the shares equal."""
     mesh, config = model.mesh, model.config
     assert mesh is not None
     graph, state = nnx.split(model)
 
-    def share(state: nnx.State, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    def share(state: nnx.State, tokens: jax.Array, lengths: jax.Array, forced: list[Choices] | None) -> Any:
         spans = whole_sequences(lengths, len(tokens), tokens.shape[1], config.block_size)
-        return nnx.merge(graph, state)._whole(pack(tokens, spans), spans, backend)
+        return nnx.merge(graph, state)._whole(pack(tokens, spans), spans, forced, capture, backend)
 
     def specs(path: tuple, variable: nnx.Variable) -> nnx.Variable:
         where = placement(".".join(map(str, path)), variable.get_value(), config, mesh)
         return jax.tree.map(lambda x: where.sharding(mesh, x.ndim).spec, variable)
 
-    in_specs, empty = (nnx.map_state(specs, state), P(DATA), P(DATA)), -len(tokens) % mesh.shape[DATA]
+    in_specs, empty = (nnx.map_state(specs, state), P(DATA), P(DATA), P(DATA)), -len(tokens) % mesh.shape[DATA]
     run = jax.shard_map(share, mesh=mesh, in_specs=in_specs, out_specs=P(DATA), check_vma=False)
-    return run(state, jnp.pad(tokens, ((0, empty), (0, 0))), jnp.pad(lengths, (0, empty)))[: len(tokens)]
+    batch = jax.tree.map(lambda x: jnp.pad(x, [(0, empty)] + [(0, 0)] * (x.ndim - 1)), (tokens, lengths, forced))
+    return jax.tree.map(lambda x: x[: len(tokens)], run(state, *batch))
 
 
 def check_tokens(tokens: np.ndarray, config: ModelConfig) -> None:

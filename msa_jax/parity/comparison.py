@@ -16,8 +16,9 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.model.choices import Choices
 from msa_jax.model.packing import Rows, whole_sequences
-from msa_jax.model.transformer import Choices, Transformer, check_tokens
+from msa_jax.model.transformer import Transformer, check_tokens
 from msa_jax.parity import probes
 from msa_jax.parity.measures import choice_gaps, overlap, row_errors, tolerance_for
 from msa_jax.parity.recording import Recording, record
@@ -63,7 +64,7 @@ def judge(model: Transformer, theirs: Recording, backend: pk.Backend = "auto") -
     limit = tolerance_for(model.dtype.name, len(tokens))
     spans = whole_sequences(np.array([len(tokens)]), 1, len(tokens), config.block_size)
     rows = Rows.of(spans, len(tokens), config)
-    forced = [_choices(seen, config) for seen in theirs.layers]
+    forced = [Choices(seen.get("blocks"), seen.get("experts")) for seen in theirs.layers]
     streams, replayed_logits = probes.whole_model(model, tokens, spans, forced, backend)
     first_to_choose = config.top_k * config.block_size  # Earlier tokens read every block that they can see.
 
@@ -127,18 +128,6 @@ def _prompt(tokens: int | Sequence[int] | None, config: ModelConfig, seed: int) 
         raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be a count or one list of token ids")
     check_tokens(ids, config)
     return ids.astype(np.int32)
-
-
-def _choices(seen: dict[str, np.ndarray], config: ModelConfig) -> Choices:
-    """Transformers' choices in the kernels' form. It lists blocks by score, and fewer than k for a short prompt."""
-    experts = jnp.asarray(seen["experts"]) if "experts" in seen else None
-    if "blocks" not in seen:
-        return Choices(None, experts)
-    blocks = np.pad(
-        seen["blocks"], [(0, 0), (0, 0), (0, max(0, config.top_k - seen["blocks"].shape[-1]))], constant_values=-1
-    )
-    rising = np.sort(blocks.astype(np.uint32), axis=-1).astype(np.int32)  # Unsigned, -1 sorts last.
-    return Choices(jnp.asarray(rising), experts)
 
 
 def _values(layer: int | None, part: str, ours: jax.Array, theirs: np.ndarray, limit: float) -> Check:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from msa_jax.model.attention import SparseAttention
+from msa_jax.model.choices import Choices
 from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
-from msa_jax.model.transformer import Choices, DecoderLayer, Transformer
+from msa_jax.model.transformer import DecoderLayer, Transformer
 from pallas_kernels.quantized import widened
 
 _jit = functools.partial(jax.jit, static_argnames="backend")

@@ -5,13 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from rich import progress
 from rich.console import Console
 
-
-def num_bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+from msa_jax.trees import num_bytes
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
+from msa_jax.trees import num_bytes
 from msa_jax.weights import load_model, tensors
 from msa_jax.weights.parameters import parameters
-from msa_jax.weights.progress import num_bytes
 from tests.checkpoints import write_m3
 
 

@@ -1,0 +1,124 @@
+"""Checks the choices that a user forces. The kernels skip a bad id and count a repeated one twice, without a word."""
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from msa_jax.config import ModelConfig
+from msa_jax.model.choices import Choices, Forced, filled, token_shapes
+
+
+def by_sequence(forced: Forced, config: ModelConfig, lengths: Sequence[int | None]) -> list[list[Choices] | None]:
+    """Each sequence's checked choices, with `top_k` columns of blocks. What lies past its length is dropped.
+
+    Ids are checked unless they are traced, or their sequence's length is None, which stands for a traced one.
+    """
+    sequences = _sequences(forced, config, len(lengths))
+    return [
+        None if layers is None else _checked(layers, config, length, index)
+        for index, (layers, length) in enumerate(zip(sequences, lengths, strict=True))
+    ]
+
+
+def as_batch(forced: Forced, config: ModelConfig, lengths: jax.Array, width: int) -> list[Choices]:
+    """The checked choices of a right-padded batch, `[batch, width, ...]`."""
+    known = [None] * len(lengths) if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths).tolist()
+    sequences = [layers or [Choices()] * config.num_layers for layers in by_sequence(forced, config, known)]
+
+    def stacked(*arrays: Any) -> jax.Array | None:
+        if (some := next((ids for ids in arrays if ids is not None), None)) is None:
+            return None
+        return jnp.stack([filled((some[:0] if ids is None else ids)[:width], width, 0) for ids in arrays])
+
+    return [Choices(*map(stacked, *layer)) for layer in zip(*sequences, strict=True)]
+
+
+def _sequences(forced: Any, config: ModelConfig, batch: int) -> Sequence[Any]:
+    if not _is_list(forced) or (not _are_layers(forced) and not all(x is None or _are_layers(x) for x in forced)):
+        raise ValueError(
+            f"forced is {reprlib.repr(forced)}; it must be a list with one Choices a layer, or one such list or None "
+            "for each sequence"
+        )
+    if not _are_layers(forced):
+        if len(forced) != batch:
+            raise ValueError(f"forced has choices for {len(forced)} sequences; it needs them, or None, for {batch}")
+        return [None if layers is None else _shaped(layers, config, f"forced[{b}]") for b, layers in enumerate(forced)]
+    layers = _shaped(forced, config, "forced", batch)
+    return [jax.tree.map(operator.itemgetter(b), layers) for b in range(batch)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not isinstance(value, Choices)
+
+
+def _are_layers(value: Any) -> bool:
+    return _is_list(value) and len(value) > 0 and all(isinstance(layer, Choices) for layer in value)
+
+
+def _shaped(layers: Sequence[Choices], config: ModelConfig, name: str, batch: int | None = None) -> list[Choices]:
+    """`layers` as arrays of the right shapes: NumPy's, unless they are traced."""
+    if len(layers) != config.num_layers:
+        raise ValueError(f"{name} has {len(layers)} Choices; it needs one for each of the {config.num_layers} layers")
+    leading = [] if batch is None else [batch]
+
+    def array(layer: int, field: str, ids: Any, shape: tuple[int, ...] | None) -> Any:
+        if ids is None:
+            return None
+        where = f"{name}[{layer}].{field}"
+        if shape is None:
+            raise ValueError(f"{where} must be None, since layer {layer} chooses no {field}")
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
+        try:
+            ids = jnp.asarray(ids) if traced else np.asarray(ids)
+        except (TypeError, ValueError):
+            raise ValueError(f"{where} is {reprlib.repr(ids)}; it must be an array of integers") from None
+        given, outer = list(ids.shape), [*leading, *shape[:-1]]
+        fits = len(given) == len(outer) + 2 and given[: len(leading)] + given[len(leading) + 1 : -1] == outer
+        fits = fits and (1 <= given[-1] <= shape[-1] if field == "blocks" else given[-1] == shape[-1])
+        if not fits or not jnp.issubdtype(ids.dtype, jnp.signedinteger):
+            last = f"at most top_k={shape[-1]}" if field == "blocks" else shape[-1]
+            wanted = ", ".join(map(str, [*leading, "tokens", *shape[:-1], last]))
+            hint = "; put one sequence's choices in a list" if leading and len(given) == len(shape) + 1 else ""
+            raise ValueError(f"{where} is {ids.dtype}{given}; it must be signed integers of shape [{wanted}]{hint}")
+        return ids
+
+    return [
+        Choices(*(array(i, *entry) for entry in zip(Choices._fields, layer, shapes, strict=True)))
+        for i, (layer, shapes) in enumerate(zip(layers, token_shapes(config), strict=True))
+    ]
+
+
+def _checked(layers: Sequence[Choices], config: ModelConfig, length: int | None, sequence: int) -> list[Choices]:
+    checked = []
+    for i, layer in enumerate(layers):
+        layer = jax.tree.map(lambda ids: ids[:length], layer)
+        for field, ids in layer._asdict().items():
+            if length is not None and isinstance(ids, np.ndarray):
+                _check_ids(ids, field, config, f"sequence {sequence}, layer {i}")
+        blocks, experts = jax.tree.map(lambda ids: ids.astype(np.int32), layer)
+        checked.append(Choices(None if blocks is None else filled(blocks, config.top_k, -1), experts))
+    return checked
+
+
+def _check_ids(ids: np.ndarray, field: str, config: ModelConfig, where: str) -> None:
+    if field == "blocks":
+        last = np.arange(len(ids)) // config.block_size
+        outside = ((ids < -1) | (ids > last[:, None, None])).any(axis=-1)
+    else:
+        last = np.full(len(ids), config.num_experts - 1)
+        outside = ((ids < 0) | (ids > last[:, None])).any(axis=-1) & (ids != -1).any(axis=-1)
+    rising = np.sort(ids, axis=-1)
+    repeats = ((rising[..., 1:] == rising[..., :-1]) & (rising[..., 1:] >= 0)).any(axis=-1)
+    if (outside | repeats).any():
+        row = token, *group = tuple(np.argwhere(outside | repeats)[0])
+        rule = f"each must be -1 or lie between 0 and {last[token]}, the token's own block"
+        rule = rule if group else f"they must all lie between 0 and {last[token]}, or all be -1"
+        raise ValueError(
+            f"forced has the {field} {ids[row].tolist()} for {where}, token {token}"
+            f"{f', group {group[0]}' if group else ''}; {rule if outside[row] else 'none may repeat'}"
+        )
