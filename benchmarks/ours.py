@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from benchmarks.cases import BYTES, CASES, DIM, HEADS, POOL_PAGES, TOP_K, Case, K
+from benchmarks.cases import BYTES, CASES, DIM, HEADS, PAGE, POOL_PAGES, TOP_K, Case, K
 from pallas_kernels.timing import microseconds, normal, normal_like, program
 
 FP8, BF16, Shape = jnp.float8_e4m3fn, jnp.bfloat16, jax.ShapeDtypeStruct
@@ -143,6 +143,38 @@ def dense_baseline(context: int = 128 * K) -> Measure:
         return {"seconds": round(time.perf_counter() - start, 3)}
 
     return measure
+
+
+def training(tokens: int = 64 * K) -> Measure:
+    """Forward and backward over one sequence. Ours also selects, and may be made to take the first block."""
+    q, kv, lengths = Shape((tokens, 64, DIM), BF16), Shape((tokens, 4, DIM), BF16), np.int32([tokens])
+
+    def both_ways(attend: Callable, d_out: jax.Array, *inputs: jax.Array) -> jax.Array:
+        out, pull_back = jax.vjp(attend, *inputs)
+        return jax.lax.optimization_barrier((out, pull_back(d_out)))[0]
+
+    def ours(init_blocks: int, shared: tuple, table: jax.Array) -> jax.Array:
+        index_q, index_k, lengths, *tensors = shared
+        spans = pk.Spans(table, lengths, lengths, tokens)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            cache = pk.append(pk.init_cache(table.size), k, v, index_k, spans)
+            return pk.sparse_attention(
+                q, cache, pk.select_blocks(index_q, cache, spans, init_blocks=init_blocks), spans
+            )
+
+        return both_ways(attend, *tensors)
+
+    def cudnn(tensors: tuple, _: Any) -> jax.Array:
+        attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+        return both_ways(attend, *(x[None] for x in tensors))
+
+    shared, tables = (kv, Shape((tokens, DIM), BF16), lengths, q, q, kv, kv), [np.arange(tokens // PAGE)[None]]
+    return timers(
+        random=(functools.partial(ours, 0), shared, tables),
+        hot_first_block=(functools.partial(ours, 1), shared, tables),
+        cudnn=(cudnn, shared[3:], tables),
+    )
 
 
 def front(tokens: int = 8 * K) -> Measure:

@@ -20,15 +20,18 @@ from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
 
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
+MOST_SPREAD = 4
+"""A row takes up to this many times its own splits: the ratio between one bucket and the next."""
 
 
 class Work(NamedTuple):
-    """What one block does: `tokens` rows from `row` on attend to the `steps` blocks `block_at(i)`."""
+    """What one block does: `tokens` rows from `row` on attend to the `steps` blocks `block_at(i)`, as part `split`."""
 
     request: jax.Array
     row: jax.Array
     position: jax.Array
     tokens: jax.Array
+    split: jax.Array
     steps: jax.Array
     block_at: Callable[[jax.Array], jax.Array]
 
@@ -36,27 +39,35 @@ class Work(NamedTuple):
 def sparse(
     q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, splits: int, interpret: bool
 ) -> Softmax:
-    """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid."""
-    rows, _, top_k = blocks.shape
-    request, position = live_rows(spans, rows, PAGE)
-    share = pl.cdiv(top_k, splits)
+    """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid.
 
-    def plan(refs: tuple[Ref, ...], row: jax.Array, group: jax.Array, split: jax.Array) -> Work:
-        blocks_ref, request_ref, position_ref = refs
-        position, first = position_ref[row], split * share
-        count = jnp.where(position >= 0, jnp.clip(top_k - first, 0, share), 0)
-        # With no merge to follow, padding rows get their zeros from here.
-        tokens = jnp.int32(1) if splits == 1 else (position >= 0).astype(jnp.int32)
+    Where rows are split at all, the live ones also get the blocks of the padding rows, and are split further.
+    """
+    rows, groups, top_k = blocks.shape
+    request, position = live_rows(spans, rows, PAGE)
+    live = rows if splits == 1 else jnp.where(position >= 0, jnp.arange(1, rows + 1), 1).max()
+    most = 1 if splits == 1 else min(MOST_SPREAD * splits, top_k)
+    share = pl.cdiv(top_k, jnp.minimum(rows * splits // live, most))
+    split, row = jnp.divmod(jnp.arange(rows * splits), live)
+    count = jnp.where(position[row] >= 0, jnp.clip(top_k - split * share, 0, share), 0)
+    # With no merge to follow, padding rows get their zeros from here.
+    tokens = (count > 0) | (splits == 1)
+    tasks = jnp.stack([request[row], row, position[row], tokens, split, count, split * share], axis=1)
+
+    def plan(refs: tuple[Ref, Ref], task: jax.Array, group: jax.Array) -> Work:
+        tasks_ref, blocks_ref = refs
+        request, row, position, tokens, split, count, first = (tasks_ref[task, i] for i in range(7))
 
         def block_at(i: jax.Array) -> jax.Array:
             return blocks_ref[row, group, jnp.minimum(first + i, top_k - 1)]
 
-        return Work(request_ref[row], row, position, tokens, count, block_at)
+        return Work(request, row, position, tokens, split, count, block_at)
 
-    partials = _attend(plan, (blocks, request, position), q, cache, spans, (rows, 1, splits), scale, interpret)
+    partials = _attend(plan, (tasks, blocks), q, cache, spans, (len(tasks), 1, most), scale, interpret)
     if splits == 1:
         return partials
-    return merge(partials, jnp.repeat(jnp.where(position >= 0, splits, 0), cache.num_kv_heads), interpret=interpret)
+    counts = jnp.repeat(jnp.where(position >= 0, pl.cdiv(top_k, share), 0), groups)
+    return merge(partials, counts, batch=max(splits, min(most, 4)), interpret=interpret)
 
 
 def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> Softmax:
@@ -65,19 +76,19 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
     rows, width = len(q) // groups, spans.page_table.shape[1]
     tiles = live_tiles(spans, rows, PAGE, size)
     wave = 2 * mosaic.multiprocessors(interpret)
-    # Several waves, so that one long request among short ones still fills the GPU. The cuts follow a request's own
-    # length alone, which keeps its rounding independent of its neighbours.
+    # Several waves, so that one long request among short ones still fills the GPU.
     splits = max(min(8 * wave // (len(tiles.row) * groups), wave // groups, width), 2)
     lengths = jnp.where(tiles.live > 0, pl.cdiv(tiles.position + tiles.live, PAGE), 0)
     share = jnp.maximum(pl.cdiv(lengths, splits), min(pl.cdiv(len(tiles.row) * groups, 16), 8))
     fields = jnp.stack([tiles.request, tiles.row, tiles.position, tiles.live, lengths, share], axis=1)
 
-    def plan(fields_ref: Ref, tile: jax.Array, group: jax.Array, split: jax.Array) -> Work:
+    def plan(fields_ref: Ref, task: jax.Array, group: jax.Array) -> Work:
+        tile, split = mosaic.rem(task, len(fields)), mosaic.div(task, len(fields))
         request, row, position, tokens, length, share = (fields_ref[tile, i] for i in range(6))
         count = jnp.clip(length - split * share, 0, share)
-        return Work(request, row, position, jnp.where(count > 0, tokens, 0), count, lambda i: split * share + i)
+        return Work(request, row, position, jnp.where(count > 0, tokens, 0), split, count, lambda i: split * share + i)
 
-    partials = _attend(plan, fields, q, cache, spans, (len(fields), size, splits), scale, interpret)
+    partials = _attend(plan, fields, q, cache, spans, (len(fields) * splits, size, splits), scale, interpret)
     counts = rows_from_tiles(jnp.repeat(pl.cdiv(lengths, share)[:, None], size, axis=1), tiles, rows, 0)
     return merge(partials, jnp.repeat(counts, groups), interpret=interpret)
 
@@ -94,12 +105,12 @@ def _attend(
 ) -> Softmax:
     """`[T * G, HEADS, DIM]` -> a partial result for each split.
 
-    Grid: splits, tiles of `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
+    Grid: tasks of up to `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
     are transposed: keys are the rows and heads the columns, and no arithmetic is spent on padding. K and V each have
     one buffer, refilled as soon as it is read; the blocks that share a multiprocessor keep memory busy between them.
     E4M3 is widened to float16: K in registers, and V through shared memory, from which WGMMA can transpose it.
     """
-    (num_tiles, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
+    (num_tasks, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
     shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
     dtype = steps.value_dtype(cache.kv_dtype)
 
@@ -107,8 +118,8 @@ def _attend(
         plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
         *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, wide_smem: Ref = None, k_ready: Ref, v_ready: Ref,
     ) -> None:  # fmt: skip
-        group, split = lax.axis_index("group"), lax.axis_index("split")
-        work = plan(plan_refs, lax.axis_index("tile"), group, split)
+        group = lax.axis_index("group")
+        work = plan(plan_refs, lax.axis_index("task"), group)
         last = work.position + jnp.maximum(work.tokens - 1, 0)
 
         def locate(i: jax.Array | int) -> tuple[jax.Array, jax.Array]:
@@ -192,14 +203,15 @@ def _attend(
 
                 @pl.when(t < work.tokens)
                 def _(t: int = t) -> None:
-                    slot, heads = ((work.row + t) * groups + group) * splits + split, slice(t * HEADS, (t + 1) * HEADS)
+                    slot = ((work.row + t) * groups + group) * splits + work.split
+                    heads = slice(t * HEADS, (t + 1) * HEADS)
                     mosaic.store(out_ref.at[slot].transpose((1, 0)), out[:, heads])
                     mosaic.store(log_sums_ref.at[slot], log_sum[heads])
 
     return mosaic.launch(
         kernel,
         name="msa_decode",
-        grid={"split": splits, "tile": num_tiles, "group": groups},
+        grid={"task": num_tasks, "group": groups},
         out_type=Softmax.shapes(len(q) * splits),
         scratch={
             "q_smem": mosaic.operand((size * HEADS, DIM), dtype),

@@ -11,15 +11,17 @@ from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, Softmax, normalis
 from pallas_kernels.mosaic import DIM, Ref
 
 
-def merge(partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, interpret: bool) -> Softmax:
+def merge(
+    partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, batch: int = 16, interpret: bool
+) -> Softmax:
     """Weigh the first `counts` parts of each pair by their sums. No part gives zeros.
 
     Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
 
-    Grid: one block a pair. It asks for up to 16 parts before it uses any, to keep memory busy.
+    Grid: one block a pair. It asks for `batch` parts before it uses any, to keep memory busy.
     """
     parts = len(partials.out if places is None else places) // len(counts)
-    batch, shape, layout = min(parts, 16), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
+    batch, shape, layout = min(parts, batch), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
 
     def kernel(partials: Softmax, counts_ref: Ref, places_ref: Ref | None, out_ref: Ref, log_sums_ref: Ref) -> None:
         pair = lax.axis_index("pair")
