@@ -10,10 +10,11 @@ from msa_jax.cli.convert import convert
 from msa_jax.cli.generate import generate
 from msa_jax.cli.parity import parity
 from msa_jax.cli.plan import plan
+from msa_jax.cli.sparsify import sparsify
 from msa_jax.cli.tune import tune
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, parity, convert, plan, tune):
+for command in (generate, parity, convert, plan, tune, sparsify):
     app.command()(command)
 
 

@@ -23,20 +23,23 @@ def index_queries(
     attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto"
 ) -> jax.Array:
     """`[B, N, G, Di]`."""
-    return _prepare(_index_heads(attention, x, backend)[:, :, :-1], attention.index_q_norm, positions, attention.config)
+    heads = _index_heads(attention, x, slice(None, -attention.config.index_dim), backend)
+    return _prepare(heads, attention.index_q_norm, positions, attention.config)
 
 
 def index_keys(
     attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto"
 ) -> jax.Array:
     """`[B, N, Di]`."""
-    key = _index_heads(attention, x, backend)[:, :, -1:]
+    key = _index_heads(attention, x, slice(-attention.config.index_dim, None), backend)
     return _prepare(key, attention.index_k_norm, positions, attention.config)[:, :, 0]
 
 
-def _index_heads(attention: SparseAttention, x: jax.Array, backend: pk.Backend) -> jax.Array:
+def _index_heads(attention: SparseAttention, x: jax.Array, rows: slice, backend: pk.Backend) -> jax.Array:
+    """Every token needs a key and few need queries, so each takes only its own rows of the projection."""
+    projection = jax.tree.map(lambda weight: weight[rows], attention.index_qk)
     # The stop-gradient keeps the indexer's loss out of the backbone.
-    heads = attention.index_qk(jax.lax.stop_gradient(x), backend=backend)
+    heads = projection(jax.lax.stop_gradient(x), backend=backend)
     return heads.reshape(*x.shape[:2], -1, attention.config.index_dim)
 
 

@@ -1,0 +1,84 @@
+"""Long documents of real prose, from Debian's `debian-handbook` package (GPL-2.0+ or CC-BY-SA-3.0)."""
+
+from html.parser import HTMLParser
+from typing import NamedTuple
+
+import numpy as np
+
+OWNERS = ["Alice", "Boris", "Carmen", "Dmitri", "Elena", "Farid", "Greta", "Hiro", "Ingrid", "Jamal", "Kofi", "Lucia"]
+
+
+class Page(HTMLParser):
+    """A page's paragraphs, without its headings, listings and navigation, and the name of the next page."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.paragraphs, self.next, self._depth = [], None, 0
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        attrs = dict(attrs)
+        if tag == "link" and attrs.get("rel") == "next":
+            self.next = attrs["href"]
+        elif tag == "div" and self._depth:
+            self._depth += 1
+        elif tag == "div" and attrs.get("class") == "para":
+            self._depth = 1
+            self.paragraphs.append("")
+
+    def handle_endtag(self, tag):
+        if tag == "div" and self._depth:
+            self._depth -= 1
+
+    def handle_data(self, data):
+        if self._depth:
+            self.paragraphs[-1] += data
+
+
+def halves(folder):
+    """The paragraphs of the book's first half and of its second, in reading order."""
+    paragraphs, name = [], "index.html"
+    while name:
+        page = Page(folder / name)
+        paragraphs += [" ".join(text.split()) + "\n\n" for text in page.paragraphs if text.strip()]
+        name = page.next
+    return paragraphs[: len(paragraphs) // 2], paragraphs[len(paragraphs) // 2 :]
+
+
+class Document(NamedTuple):
+    tokens: np.ndarray
+    prose: np.ndarray
+    """Whether each token is the book's."""
+    answers: list[range]
+    """Where each passkey is asked for."""
+    hidden_at: list[int]
+
+
+def document(paragraphs, tokenizer, length, seed):
+    """`length` tokens: prose with passkeys spread evenly between its paragraphs, and then each passkey once more."""
+
+    def encode(text):
+        return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    rng = np.random.default_rng(seed)
+    cues = [encode(f"The secret passkey of {owner} is ") for owner in rng.permutation(OWNERS)]
+    keys = [encode(str(key)) for key in rng.choice(np.arange(10000, 100000), len(cues), replace=False)]
+    facts = [cue + key + encode(".\n\n") for cue, key in zip(cues, keys, strict=True)]
+    end = length - sum(map(len, facts)) - len(encode("\n\n"))
+
+    tokens, prose, hidden_at, paragraphs = [], [], [], iter(paragraphs)
+    while len(tokens) < end:
+        hide = len(hidden_at) < len(facts) and len(tokens) >= end * (len(hidden_at) + 0.5) / (len(facts) + 0.5)
+        part = facts[len(hidden_at)] if hide else encode(next(paragraphs))
+        hidden_at += [len(tokens)] * hide
+        tokens += part
+        prose += [not hide] * len(part)
+    assert len(hidden_at) == len(facts)
+
+    tokens, answers = tokens[:end] + encode("\n\n"), {}
+    for fact in rng.permutation(len(facts)):
+        start = len(tokens) + len(cues[fact])
+        answers[fact] = range(start, start + len(keys[fact]))
+        tokens += facts[fact]
+    prose = np.array(prose[:end] + [False] * (length - end))
+    return Document(np.array(tokens), prose, [answers[fact] for fact in range(len(facts))], hidden_at)

@@ -1,0 +1,161 @@
+"""Turns a dense checkpoint into a sparse one, a layer at a time.
+
+With the backbone frozen and attending densely, no indexer affects another's data. So every sequence passes through a
+layer once, that layer's indexer trains on the stored result, and only one layer's activations are ever kept.
+"""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from msa_jax.config import ModelConfig
+from msa_jax.model import Transformer
+from msa_jax.model.transformer import check_tokens
+from msa_jax.research.corpus import cut_sequences, read_texts
+from msa_jax.research.fitting import fit_indexer
+from msa_jax.research.graft import initial_indexer, with_indexer, with_indexers
+from msa_jax.research.layerwise import run_layer
+from msa_jax.research.recipe import Recipe
+from msa_jax.research.workspace import Arrays, Workspace, locked_workspace
+from msa_jax.weights.load import load_config, load_model, stored_dtype
+from msa_jax.weights.parameters import parameters
+from msa_jax.weights.saved import check_destination, save_model, write_atomically
+from msa_jax.weights.sources import Source, resolve
+from msa_jax.weights.tokenizer import TOKENIZER_FILES, load_tokenizer
+
+
+def sparsify(
+    source: Source,
+    folder: Source,
+    texts: Source | Sequence[Source],
+    *,
+    length: int | None = None,
+    sequences: int = 16,
+    steps: int = 200,
+    queries: int = 128,
+    learning_rate: float = 0.05,
+    seed: int = 0,
+    top_k: int = 16,
+    block_size: int = 128,
+    local_blocks: int = 1,
+    init_blocks: int = 1,
+    index_dim: int = 128,
+    report: Callable[[str], object] = lambda line: None,
+) -> None:
+    """Adds an indexer to every layer of a dense model, trains it with the backbone frozen, and saves the result.
+
+    Called again with the same arguments, it goes on from the last finished layer, to the same weights.
+
+    Args:
+        source: A dense checkpoint with a tokenizer: a folder or a Hub id.
+        folder: Where the model goes, for `load_model` and `LLM`.
+        texts: UTF-8 text files.
+        length: Tokens in a training sequence. By default 8,192, or the model's limit if lower.
+        sequences: The most sequences to take, spread evenly over the text.
+        steps: Of the optimizer, for each layer.
+        queries: How many tokens of one sequence a step learns from.
+        learning_rate: Adam's peak step, as a share of a weight's root mean square.
+        seed: Chooses the queries.
+        top_k: Blocks that a token reads. Like the next three, `Transformer.reconfigured` can change it later.
+        block_size: Tokens in a block.
+        local_blocks: How many of the last blocks are always read.
+        init_blocks: How many of the first blocks are always read. A dense model parks spare attention on token 0.
+        index_dim: The width of an index head.
+        report: Called with a line of progress for each layer.
+    """
+    destination, dense_config = check_destination(folder), load_config(source)
+    recipe = Recipe(
+        length=min(8192, dense_config.max_positions) if length is None else length,
+        sequences=sequences,
+        steps=steps,
+        queries=queries,
+        learning_rate=learning_rate,
+        seed=seed,
+        top_k=top_k,
+        block_size=block_size,
+        local_blocks=local_blocks,
+        init_blocks=init_blocks,
+        index_dim=index_dim,
+    )
+    config = recipe.applied_to(dense_config)
+    text = read_texts([texts] if isinstance(texts, str | os.PathLike) else list(texts))
+    if (tokenizer := load_tokenizer(source)) is None:
+        raise ValueError(f"source='{source}' has no tokenizer, which training on text needs")
+    tokens = cut_sequences(text, tokenizer, recipe.length, recipe.sequences)
+    check_tokens(tokens, config)
+
+    with locked_workspace(destination) as workspace:
+        workspace.require(
+            **dataclasses.asdict(recipe), text=_digest(text.encode()), tokenizer=_digest(tokens.tobytes())
+        )
+        dense = load_model(source, stored_dtype(source), mtp=False)
+        workspace.require(model=_model_digest(dense))
+        if not workspace.saved:
+            # Loading settles whether the head is tied, so the config is taken again.
+            config = recipe.applied_to(dense.config)
+            workspace.begin()
+            first = len(workspace.losses)
+            report(f"{'Resuming' if first else 'Training'} on {len(tokens)} sequences of {recipe.length} tokens")
+            for layer in range(first, config.num_layers):
+                _train_layer(dense, config, layer, tokens, recipe, workspace)
+                kl = workspace.losses[layer]
+                report(f"Layer {layer + 1} of {config.num_layers}: KL {kl['first']:.3f} to {kl['last']:.3f}")
+            files = resolve(source, TOKENIZER_FILES)
+            for name in TOKENIZER_FILES:
+                if (files / name).exists():
+                    write_atomically(destination / name, (files / name).read_bytes())
+            indexers = [workspace.indexer(layer) for layer in range(config.num_layers)]
+            save_model(with_indexers(dense, config, indexers), destination)
+        workspace.tidy()
+
+
+def _train_layer(
+    dense: Transformer, config: ModelConfig, number: int, tokens: np.ndarray, recipe: Recipe, workspace: Workspace
+) -> None:
+    layer = dense.layers[number]
+    entering, leaving = (
+        Arrays(workspace.work / f"stream-{n}", (recipe.length, config.hidden_size), dense.dtype)
+        for n in (number, number + 1)
+    )
+    keys = Arrays(workspace.work / "keys", (recipe.length, config.num_kv_heads, config.head_dim), dense.dtype)
+    if number == 0:
+        with entering.writing() as write:
+            for sequence in tokens:
+                write(dense.embed.lookup(sequence))
+    with leaving.writing() as write_stream, keys.writing() as write_keys:
+        for index in range(len(tokens)):
+            stream, k = run_layer(layer, entering[index])
+            write_stream(stream)
+            write_keys(k)
+
+    start = initial_indexer(layer.attention, config, recipe.length, recipe.seed)
+    indexer, losses = fit_indexer(
+        layer.attention_norm,
+        with_indexer(layer.attention, config, start),
+        start,
+        lambda index: (entering[index], keys[index]),
+        len(tokens),
+        recipe,
+        np.random.default_rng([recipe.seed, number]),
+    )
+    if not np.isfinite(losses).all():
+        raise ValueError(f"layer {number}'s loss is not finite: the model overflows, or learning_rate is too high")
+    tail = losses[-max(len(losses) // 10, 1) :]
+    workspace.finish_layer(indexer, {"first": float(losses[0]), "last": float(tail.mean())})
+    entering.path.unlink()
+
+
+def _model_digest(model: Transformer) -> str:
+    """Follows the weights and the positions' encoding, not their path."""
+    arrays = jax.tree.leaves(parameters(model))
+    config = model.config
+    parts = [_digest(np.asarray(array).tobytes()) for array in arrays]
+    return _digest(repr([parts, config.rope_theta, config.rotary_dim, config.norm_eps, config.num_heads]).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
