@@ -23,8 +23,10 @@ from msa_jax.parity import probes
 from msa_jax.parity.measures import choice_gaps, overlap, row_errors, tolerance_for
 from msa_jax.parity.recording import Recording, record
 from msa_jax.parity.report import Check, Report
+from msa_jax.weights.formats import NVFP4, declared_formats
+from msa_jax.weights.hugging_face import CONFIG_FILES
 from msa_jax.weights.load import load_config, load_model, read_manifest
-from msa_jax.weights.sources import Source
+from msa_jax.weights.sources import Source, read_json, resolve
 
 
 def compare(
@@ -48,6 +50,8 @@ def compare(
     """
     if read_manifest(source):
         raise ValueError(f"source='{source}' is an Orbax checkpoint, which Transformers cannot read; give the original")
+    if NVFP4 in declared_formats(read_json(resolve(source, CONFIG_FILES) / "config.json")):
+        raise ValueError(f"source='{source}' holds NVFP4 weights, which Transformers cannot read; give BF16 or MXFP8")
     if backend not in get_args(pk.Backend):
         raise ValueError(f"backend={backend!r} must be one of {', '.join(get_args(pk.Backend))}")
     prompt = _prompt(tokens, load_config(source), seed)
@@ -97,7 +101,8 @@ def judge(model: Transformer, theirs: Recording, backend: pk.Backend = "auto") -
     accumulated = limit * math.sqrt(2 * config.num_layers + 1)
     checks.append(_values(None, "replayed logits", replayed_logits, theirs.logits, accumulated))
 
-    logits = np.asarray(probes.whole_model(model, tokens, spans, None, backend)[1])
+    free = jax.tree.map(lambda ids: np.full_like(ids, -1), forced)  # Unlike None, this needs no second compilation.
+    logits = np.asarray(probes.whole_model(model, tokens, spans, free, backend)[1])
     return Report(
         dtype=model.dtype.name,
         backend=backend,

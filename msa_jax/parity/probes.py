@@ -103,7 +103,7 @@ def head(model: Transformer, x: jax.Array) -> jax.Array:
 
 @_jit
 def whole_model(
-    model: Transformer, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, backend: pk.Backend
+    model: Transformer, tokens: jax.Array, spans: pk.Spans, forced: list[Choices], backend: pk.Backend
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """The residual streams and the logits."""
     trace = model.trace(tokens, model.init_cache(spans.page_table.size), spans, forced=forced, backend=backend)

@@ -74,6 +74,10 @@ def _load(folder: Path, dtype: Any, num_layers: int | None) -> Any:
         "mistral": transformers.MistralForCausalLM,
     }
     settings = read_json(folder / "config.json")
+    for group in settings, settings.get("text_config") or {}:
+        if group.get("quantization_config"):
+            # On a GPU Transformers would otherwise round the activations to FP8 too, which msa-jax never does.
+            group["quantization_config"]["dequantize"] = True
     kind = kinds[settings["model_type"]]
     config = kind.config_class.from_dict(settings)
     if num_layers is not None:

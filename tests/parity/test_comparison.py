@@ -14,6 +14,7 @@ from msa_jax.parity.comparison import judge
 from msa_jax.parity.recording import record
 from msa_jax.weights import load_model
 from tests.checkpoints import random_tokens, write_llama, write_m3
+from tests.quantized import CONFIGS, quantize
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +101,21 @@ def test_large_logits_magnify_rounding_without_hiding_a_fault(tmp_path):
     qkv = model.layers[0].attention.qkv.weight
     qkv[...] = qkv[...].at[16:32].set(qkv[:16])
     assert judge(model, recording).first_fault.part == "attention"
+
+
+@pytest.mark.slow
+def test_mxfp8_passes(tmp_path):
+    source = write_m3(tmp_path / "source", sparse=(1,), moe=(1,), block_size=8, top_k=3, shared_intermediate_size=64)
+    report = compare(quantize(source, tmp_path, "mxfp8")[0], 60)
+    assert report.passed and report.max_logit_difference < 1e-4
+
+
+@pytest.mark.parametrize("keys", [CONFIGS["m3.1"], {"quant_method": "modelopt", "quant_algo": "NVFP4"}])
+def test_nvfp4_is_refused_before_any_weight_is_read(folder, tmp_path, keys):
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": keys}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="NVFP4 weights, which Transformers cannot read"):
+        compare(tmp_path)
 
 
 def test_llama_passes(tmp_path):
