@@ -1,9 +1,8 @@
-"""Writes `checkpoints/tiny-m3`: M3's architecture at a small width, with seeded random weights and a byte tokenizer.
-
-Run it as `python scripts/make_tiny_m3.py`.
-"""
+"""`tiny-m3` as a Hugging Face folder: M3's architecture at a small width, with a byte tokenizer."""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import ml_dtypes
@@ -14,9 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from msa_jax.config import ModelConfig
 from msa_jax.weights.names import spellings
-from msa_jax.weights.parameters import abstract_model, parameters
 
-FOLDER = Path(__file__).resolve().parents[1] / "checkpoints" / "tiny-m3"
 PAD, TURN, END = "<|pad|>", "<|turn|>", "<|end|>"  # Ids 256 to 258, after the bytes.
 CHAT_TEMPLATE = """\
 {% for message in messages %}<|turn|>{{ message.role }}
@@ -24,15 +21,15 @@ CHAT_TEMPLATE = """\
 {% endfor %}{% if add_generation_prompt %}<|turn|>assistant
 {% endif %}
 """
-CONFIG = {
+SETTINGS = {
     "architectures": ["MiniMaxM3VLForCausalLM"],
     "model_type": "minimax_m3_vl_text",
-    "description": "Seeded random weights: the output is noise.",
+    "description": "Trained on generated key-value recall, and on nothing else.",
     "dtype": "bfloat16",
     "vocab_size": 259,
     "hidden_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
     "num_key_value_heads": 1,
     "head_dim": 128,
     "max_position_embeddings": 1048576,
@@ -44,9 +41,10 @@ CONFIG = {
     "shared_intermediate_size": 128,
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
-    "moe_layer_freq": [0, 1],
+    "moe_layer_freq": [0, 1, 1],
+    "num_mtp_modules": 1,
     "sparse_attention_config": {
-        "sparse_attention_freq": [0, 1],
+        "sparse_attention_freq": [0, 1, 1],
         "sparse_num_index_heads": 1,
         "sparse_index_dim": 128,
         "sparse_block_size": 128,
@@ -57,39 +55,36 @@ CONFIG = {
     "pad_token_id": 256,
     "eos_token_id": 258,
 }
+CONFIG = ModelConfig.from_hugging_face(SETTINGS)
 
 
-def random_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
-    """The tensors under the names that Transformers' text model gives them."""
-    rng = np.random.default_rng(0)
+def save(folder: Path, weights: Mapping[str, np.ndarray]) -> None:
+    """Writes `weights`, keyed as the model's parameters are, and all else that the folder needs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": PAD, "eos_token": END}
+    for name, content in {"config.json": SETTINGS, "tokenizer_config.json": tokenizer_config}.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    _byte_tokenizer().save(str(folder / "tokenizer.json"))
+    save_file(_tensors(weights), folder / "model.safetensors", {"format": "pt"})
+
+
+def _tensors(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """In bfloat16, under the names that Transformers' text model gives them."""
     tensors = {}
-    for parameter, like in sorted(parameters(abstract_model(config, "bfloat16")).items()):
-        for name, shape in spellings(parameter, like.shape, config)[-1].items():
-            deviation = 1.0 if "embed" in name else 0.1 if len(shape) == 1 else shape[-1] ** -0.5
+    for parameter, weight in weights.items():
+        rest = weight.astype(ml_dtypes.bfloat16).ravel()
+        for name, shape in spellings(parameter, weight.shape, CONFIG)[-1].items():
+            piece, rest = np.split(rest, [math.prod(shape)])
             name = name.replace(".index_", ".indexer.").replace(".e_score", ".gate.e_score")
-            prefix = "" if name.startswith("lm_head") else "model."
-            tensors[prefix + name] = rng.normal(0, deviation, shape).astype(ml_dtypes.bfloat16)
+            tensors[name if name.startswith("lm_head") else f"model.{name}"] = piece.reshape(shape)
     return tensors
 
 
-def byte_tokenizer() -> Tokenizer:
+def _byte_tokenizer() -> Tokenizer:
     """A tokenizer whose ids are the bytes of the text in UTF-8."""
     tokenizer = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([PAD, TURN, END])
     return tokenizer
-
-
-def main() -> None:
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": PAD, "eos_token": END}
-    for name, content in {"config.json": CONFIG, "tokenizer_config.json": tokenizer_config}.items():
-        (FOLDER / name).write_text(json.dumps(content, indent=2) + "\n")
-    (FOLDER / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    byte_tokenizer().save(str(FOLDER / "tokenizer.json"))
-    save_file(random_tensors(ModelConfig.from_hugging_face(CONFIG)), FOLDER / "model.safetensors", {"format": "pt"})
-
-
-if __name__ == "__main__":
-    main()
