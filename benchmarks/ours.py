@@ -151,7 +151,7 @@ def training(tokens: int = 64 * K) -> Measure:
 
     def both_ways(attend: Callable, d_out: jax.Array, *inputs: jax.Array) -> jax.Array:
         out, pull_back = jax.vjp(attend, *inputs)
-        return jax.lax.optimization_barrier((out, pull_back(d_out)))[0]
+        return sum(x.ravel()[0] for x in jax.lax.optimization_barrier((out, *pull_back(d_out))))
 
     def ours(init_blocks: int, shared: tuple, table: jax.Array) -> jax.Array:
         index_q, index_k, lengths, *tensors = shared

@@ -23,6 +23,7 @@ type Layout = Any
 
 PAGE = 128
 DIM = 128
+LANES = 128
 WGMMA_ROWS = 64
 WGMMA = plgpu.Layout.WGMMA
 LOG2_E = math.log2(math.e)
@@ -88,11 +89,16 @@ def column_layout() -> Layout:
     return _tiled(((1, 128), (32,), (1,)), (-3,), (-2,))
 
 
-def vector_layout(lanes: int) -> Layout:
-    """A 1D layout that deals elements in turn to the first `lanes` lanes. The others hold copies."""
+def lane_layout(columns: int) -> Layout:
+    """A 2D layout that gives each of 128 short rows to one lane."""
+    return _tiled(((LANES, columns), (32, columns), (columns,)), (-5,), (-3,))
+
+
+def vector_layout(lanes: int, vector: int = 1) -> Layout:
+    """A 1D layout that deals runs of `vector` elements in turn to the first `lanes` lanes. The others hold copies."""
     warps, lanes = max(lanes // 32, 1), min(lanes, 32)
     copies = plgpu.Replicated(4 // warps), plgpu.Replicated(32 // lanes)
-    return _tiled(((warps * lanes,), (lanes,), (1,)), (-3, copies[0]), (copies[1], -2))
+    return _tiled(((warps * lanes * vector,), (lanes * vector,), (vector,)), (-3, copies[0]), (copies[1], -2))
 
 
 def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:

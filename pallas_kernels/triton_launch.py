@@ -52,6 +52,6 @@ def launch(kernel: Any, *inputs: jax.Array | int, grid: tuple[int, ...], out: An
     """Run `kernel(*inputs, *outputs)`. `options` are its constants, `num_warps` and `num_stages`."""
     import jax_triton
 
-    # jax-triton 0.4 registers a rule for dead code that JAX 0.12 cannot call. JAX's default rule is right for it.
+    # jax-triton registers a rule for dead code that JAX 0.12 cannot call. JAX's default rule is right for it.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
-    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, out_shape=out, name=kernel.__name__, **options)
+    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, out_type=out, name=kernel.__name__, **options)

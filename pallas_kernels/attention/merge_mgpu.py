@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.tiles_mgpu import HEADS, LOWEST, Softmax, normalise
@@ -18,13 +19,15 @@ def merge(
 
     Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
 
-    Grid: one block a pair. It asks for `batch` parts before it uses any, to keep memory busy.
+    Grid: one block a pair, or four if that leaves room on the GPU. A block asks for `batch` parts before it uses any,
+    to keep memory busy.
     """
     parts = len(partials.out if places is None else places) // len(counts)
-    batch, shape, layout = min(parts, batch), (HEADS, DIM), mosaic.row_layout(HEADS, vector=8)
+    heads = HEADS if len(counts) > 2 * mosaic.multiprocessors(interpret) else 4
+    batch, shape, layout = min(parts, batch), (heads, DIM), mosaic.row_layout(heads, vector=min(heads, 8))
 
     def kernel(partials: Softmax, counts_ref: Ref, places_ref: Ref | None, out_ref: Ref, log_sums_ref: Ref) -> None:
-        pair = lax.axis_index("pair")
+        pair, own = lax.axis_index("pair"), pl.ds(lax.axis_index("heads") * heads, heads)
         count = counts_ref[pair]
 
         def locate(i: jax.Array | int) -> list[jax.Array]:
@@ -35,8 +38,8 @@ def merge(
             top, total, out, places = state
             # A part past the count is stale: read a live one again, with no weight.
             slots = [jnp.where(i * batch + j < count, place, places[0]) for j, place in enumerate(places)]
-            logs = [mosaic.load(partials.log_sums.at[slot], layout.reduce(1)) for slot in slots]
-            values = [mosaic.load(partials.out.at[slot], layout) for slot in slots]
+            logs = [mosaic.load(partials.log_sums.at[slot, own], layout.reduce(1)) for slot in slots]
+            values = [mosaic.load(partials.out.at[slot, own], layout) for slot in slots]
             new_top = functools.reduce(jnp.maximum, logs, top)
             decay = jnp.exp2(top - new_top)
             total, out = total * decay, out * mosaic.spread(decay, shape, 0, layout)
@@ -45,16 +48,16 @@ def merge(
                 total, out = total + weight, out + value.astype(jnp.float32) * mosaic.spread(weight, shape, 0, layout)
             return new_top, total, out, locate(i + 1) if parts > batch else places
 
-        top, total = (mosaic.full((HEADS,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
+        top, total = (mosaic.full((heads,), value, jnp.float32, layout.reduce(1)) for value in (LOWEST, 0))
         state = top, total, mosaic.full(shape, 0, jnp.float32, layout), locate(0)
         top, total, out, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
-        mosaic.store(out_ref.at[pair], normalise(out, total, 0, layout=layout))
-        mosaic.store(log_sums_ref.at[pair], top + jnp.log2(total))
+        mosaic.store(out_ref.at[pair, own], normalise(out, total, 0, layout=layout))
+        mosaic.store(log_sums_ref.at[pair, own], top + jnp.log2(total))
 
     return mosaic.launch(
         kernel,
         name="msa_merge",
-        grid={"pair": len(counts)},
+        grid={"pair": len(counts), "heads": HEADS // heads},
         out_type=Softmax.shapes(len(counts)),
         interpret=interpret,
     )(partials, counts, places)

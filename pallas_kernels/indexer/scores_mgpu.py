@@ -39,8 +39,8 @@ def block_scores(
     per 64 rows, then a row maximum. A maximum overlaps the next product, and so do the blocks of one multiprocessor.
     """
     slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
-    resident = 3 if slices == 1 else 2  # blocks on a multiprocessor, as registers allow
-    stages = 2 if pool.dtype != FP8 else 3 if slices == 1 else 4
+    resident = 2 if slices > 1 else 4 if pool.dtype == FP8 else 3  # blocks on a multiprocessor, as many as fit
+    stages = 4 if slices > 1 and pool.dtype == FP8 else 2
     # Decode is bound by memory, and wants one wave of blocks. Prefill wants several, so that the last is a small part.
     waves = 1 if len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS else 4
     tile, first, count = _share_out(lengths, width, resident * waves * mosaic.multiprocessors(interpret))

@@ -8,13 +8,14 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.cache import BF16, FP8, Cache, round_to
 from pallas_kernels.dispatch import at_most, needs
-from pallas_kernels.indexer import scores_mgpu, topk_mgpu
+from pallas_kernels.indexer import scores_mgpu, topk_few_mgpu, topk_many_mgpu
 from pallas_kernels.indexer.ranking import Quota
-from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS
+from pallas_kernels.indexer.topk_few_mgpu import ROW_SIZES
+from pallas_kernels.mosaic import DIM, LANES, PAGE, WGMMA_ROWS
 from pallas_kernels.spans import Spans, live_tiles
 
 FEW_ROWS = 2048
-"""Up to this many rows and groups, `many_rows` would leave most multiprocessors idle."""
+"""Up to this many rows and groups, `topk_many_mgpu` would leave most multiprocessors idle."""
 
 
 def objection(cache: Cache, quota: Quota) -> str | None:
@@ -31,19 +32,19 @@ def objection(cache: Cache, quota: Quota) -> str | None:
 def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, interpret: bool) -> jax.Array:
     rows, groups, _ = index_q.shape
     blocks = spans.page_table.shape[1]
-    few = rows * groups <= FEW_ROWS and blocks <= topk_mgpu.ROW_SIZES[-1]
+    few = rows * groups <= FEW_ROWS and blocks <= ROW_SIZES[-1]
     # A tile's queries stay in 64 registers a lane.
     most_rows = 256 if pool.dtype == FP8 else 128
-    tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else topk_mgpu.LANES), most_rows)
+    tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else LANES), most_rows)
     size = min(tile_rows // groups, spans.max_q_len)
     tiles = live_tiles(spans, rows, PAGE, size)
     visible = (tiles.position + tiles.live - 1) // PAGE + 1
     lengths = jnp.where((tiles.live > 0) & (visible > quota.top_k), visible - quota.local_blocks, 0)
-    width = next(n for n in topk_mgpu.ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_mgpu.CHUNK)
+    width = next(n for n in ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_many_mgpu.CHUNK)
     if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
         index_q = round_to(index_q, pool.dtype)
     by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
     sizes: dict = {"tile_rows": tile_rows, "width": width, "by_row": by_row if few else None}
     scores = scores_mgpu.block_scores(index_q, pool, spans.page_table, tiles, lengths, **sizes, interpret=interpret)
-    top_k = topk_mgpu.few_rows if few else topk_mgpu.many_rows
+    top_k = topk_few_mgpu.top_k if few else topk_many_mgpu.top_k
     return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

@@ -12,6 +12,7 @@ TOLERANCE = 5e-3
 SCALED_FP8 = dict(kv_dtype=FP8, k_scale=0.5, v_scale=3.0)
 SHAPES = {
     "decode": dict(q_lens=[1, 0, 1, 0], kv_lens=[700, 0, 1, 0], rows=4, groups=2),
+    "a bucket a third full": dict(q_lens=[1, 0, 0], kv_lens=[700, 0, 0], rows=3),
     "nothing live": dict(q_lens=[0, 0, 0, 0], kv_lens=[700, 0, 1, 0], rows=4, groups=2),
     "one token in fp8": dict(q_lens=[1], kv_lens=[2177], **SCALED_FP8),
     "verify across a page edge": dict(q_lens=[4, 1], kv_lens=[514, 40], rows=6, **SCALED_FP8),
