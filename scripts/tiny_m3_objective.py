@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 import pallas_kernels as pk
 from msa_jax.model import SparseAttention, Transformer
@@ -76,7 +75,9 @@ def _unroll(model: Transformer, hidden: jax.Array, batch: Batch) -> Measures:
     attention = layer.attention
     assert isinstance(attention, SparseAttention)
 
-    def draft(hidden: jax.Array, shift: jax.Array) -> tuple[jax.Array, Measures]:
+    # A Python loop, as JAX 0.11 cannot differentiate a `lax.scan` in which a Mosaic kernel fills a fresh cache.
+    hidden, depths = pack(hidden, spans), []
+    for shift in range(1, DRAFT_DEPTH + 1):
         embedding = model.embed.lookup(pack(jnp.roll(batch.tokens, -shift, axis=1), spans))
         embedding = jnp.where(position[:, None] > 0, embedding, 0)
         # The module's own call keeps back the layer's input and its blocks, which the divergence needs.
@@ -87,9 +88,8 @@ def _unroll(model: Transformer, hidden: jax.Array, batch: Batch) -> Measures:
         k = pk.read_pages(cache, spans.page_table)[0]
         k = k.reshape(size, width, *k.shape[-2:])
         divergence = _divergence(attention, normed, k, blocks, jnp.maximum(batch.queries - shift, -1))
-        return hidden, _measure(model.logits(unpack(module.norm(hidden), spans)), batch, shift + 1, divergence)
-
-    return lax.scan(draft, pack(hidden, spans), jnp.arange(1, DRAFT_DEPTH + 1))[1]
+        depths.append(_measure(model.logits(unpack(module.norm(hidden), spans)), batch, shift + 1, divergence))
+    return jax.tree.map(lambda *values: jnp.stack(values), *depths)
 
 
 def _divergence(attention: SparseAttention, x: jax.Array, k: jax.Array, blocks: jax.Array, at: jax.Array) -> jax.Array:
@@ -100,7 +100,7 @@ def _divergence(attention: SparseAttention, x: jax.Array, k: jax.Array, blocks: 
     return agreement.divergence(agreement.Queries(at, q, index_q, blocks[rows]), keys, attention.config.block_size)
 
 
-def _measure(logits: jax.Array, batch: Batch, ahead: int | jax.Array, divergence: jax.Array) -> Measures:
+def _measure(logits: jax.Array, batch: Batch, ahead: int, divergence: jax.Array) -> Measures:
     """`logits` at position t predict the token at t + `ahead`."""
     size, width = batch.tokens.shape
     targets = jnp.roll(batch.tokens, -ahead, axis=1)

@@ -49,8 +49,8 @@ class Phase(NamedTuple):
 
 
 PHASES = (
-    Phase("recall", (16, 2048), (256, 256), 1.0, 1.0, steps=2000, time_share=0.4, goal=0.8),
-    Phase("warm-up", (16, 2048), (256, 2048), 0.7, 0.3, steps=600, time_share=0.25),
+    Phase("recall", (16, 2048), (256, 512), 0.15, 1.0, steps=2000, time_share=0.35, goal=0.85),
+    Phase("warm-up", (16, 2048), (512, 2048), 0.7, 0.3, steps=600, time_share=0.25),
     Phase("sparse", (2, 17408), (2048, 17408), 0.3, 0.1, steps=2000, time_share=1.0, rate=lambda p: 0.6 * (1 - p)),
 )
 RISING_STEPS = 20
