@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic.gpu import profiler
 from jax.typing import DTypeLike
 
 
@@ -23,8 +24,16 @@ def program(call: Callable[[Any, Any], jax.Array]) -> Any:
     return jax.jit(run)
 
 
-def microseconds(run: Callable[[], Any], round_seconds: float = 0.005) -> float:
-    """The median of 7 rounds, each of about `round_seconds` or two runs.
+def kernel_microseconds(run: Any, *inputs: Any) -> float:
+    """What the kernels of a compiled program take together, by the GPU's own clock: the median of 3 runs.
+
+    The host's pace has no part in it, so it tells close candidates apart quickly.
+    """
+    return statistics.median(profiler.Cupti(finalize=False).measure(run, iterations=3)(*inputs)[1]) * 1e3
+
+
+def microseconds(run: Callable[[], Any]) -> float:
+    """By the host's clock: the median of 7 rounds, each of about 20 ms or two runs.
 
     A round is timed from the end of a run before it, so that the device is never waiting for the host to start.
     """
@@ -39,7 +48,7 @@ def microseconds(run: Callable[[], Any], round_seconds: float = 0.005) -> float:
         return (time.perf_counter() - start) / runs
 
     one_round(1)
-    runs = max(round(round_seconds / one_round(2)), 2)
+    runs = max(round(0.02 / one_round(2)), 2)
     return statistics.median(one_round(runs) for _ in range(7)) * 1e6
 
 

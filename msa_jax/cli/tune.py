@@ -4,7 +4,7 @@ import typer
 
 
 def tune() -> None:
-    """Time the sparse decode kernel's splits on this GPU, and save the table that the dispatch policy reads."""
+    """Time the sparse decode kernels and their splits on this GPU, and save the table that the dispatch policy reads."""
     from rich.console import Console
     from rich.progress import track
 
@@ -19,7 +19,8 @@ def tune() -> None:
         times.update(sweep.time_shape(sweep.compile_shape(*shape), points))
     sweep.save(ladders := sweep.fit(times))
     for geometry, ladder in ladders.items():
-        typer.echo(f"{geometry}: " + ", ".join(f"{splits} splits from {rows} rows" for rows, splits in ladder))
+        rungs = (f"{'Triton' if triton else f'{splits} splits'} from {rows} rows" for rows, splits, triton in ladder)
+        typer.echo(f"{geometry}: {', '.join(rungs)}")
     worst = max(sweep.losses(times, ladders).values())
     typer.echo(f"At the query lengths not fitted, the choice takes at most {worst:.3f} times the best time.")
     typer.echo(f"Saved to {policy.table_path()}")

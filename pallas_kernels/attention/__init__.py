@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
-from pallas_kernels.cache import Cache, typed
+from pallas_kernels.cache import FP8, Cache, typed
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
@@ -52,16 +52,18 @@ def _attention(
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
-    triton = triton_launch.attention_objection(q, cache, blocks)
-    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
-    if backend == "reference":
+    triton, interpret = triton_launch.attention_objection(q, cache, blocks), backend == "interpret"
+    chosen = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
+    if chosen == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
     blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
-    if backend == "triton":
-        from pallas_kernels.attention import sparse_triton
+    if chosen != "triton":
+        top_k = None if blocks is None else blocks.shape[2]
+        plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
+        if not (plan.triton and backend == "auto" and cache.kv_dtype == FP8) or triton or dispatch.triton_objection():
+            dispatch.refine(chosen, plan.reason)
+            return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)
+        dispatch.refine("triton", f"measured faster than Mosaic for {len(q) * q.shape[1]} query-head rows")
+    from pallas_kernels.attention import sparse_triton
 
-        return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
-    top_k, interpret = None if blocks is None else blocks.shape[2], backend == "interpret"
-    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
-    dispatch.add_reason(plan.reason)
-    return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)
+    return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)

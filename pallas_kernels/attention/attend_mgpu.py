@@ -31,14 +31,14 @@ def attention(
     """`splits` of 0 takes the prefill kernels. Groups of fewer than 16 heads are padded."""
     options: dict[str, Any] = {"scale": scale, "interpret": interpret}
 
-    def forward(*inputs: Any) -> tuple[jax.Array, tuple]:
-        result = _softmax(*inputs, splits, options)
-        return result.out, (*inputs, *result)
+    def forward(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> tuple[jax.Array, tuple]:
+        result = _softmax(q, cache, blocks, spans, splits, options)
+        return result.out, (q, cache, blocks, spans, result)
 
     def backward(saved: tuple, d_out: jax.Array) -> tuple:
-        d_q, d_k, d_v = backward_mgpu.gradients(*saved, d_out, **options)
-        pools = {"_k": d_k.astype(saved[1].kv_dtype), "_v": d_v.astype(saved[1].kv_dtype)}
-        return d_q, dataclasses.replace(saved[1], **pools), None, None
+        q, cache, blocks, spans, result = saved
+        d_q, d_k, d_v = backward_mgpu.gradients(q, cache, blocks, spans, result, d_out, **options)
+        return d_q, dataclasses.replace(cache, _k=d_k.astype(cache.kv_dtype), _v=d_v.astype(cache.kv_dtype)), None, None
 
     attend = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
     attend.defvjp(forward, backward)

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.attention import choices
 from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.tiles_mgpu import COLUMNS, HEADS, TOKENS
+from pallas_kernels.attention.tiles_mgpu import COLUMNS, HEADS, TOKENS, Softmax
 from pallas_kernels.cache import BF16, Cache
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows
@@ -30,8 +30,7 @@ def gradients(
     cache: Cache,
     blocks: jax.Array | None,
     spans: Spans,
-    out: jax.Array,
-    log_sums: jax.Array,
+    result: Softmax,
     d_out: jax.Array,
     *,
     scale: float,
@@ -43,8 +42,9 @@ def gradients(
     logit_scale = scale * cache.k_scale
     # Stale keys get a weight of 0, which does not cancel a NaN.
     k, v = jnp.nan_to_num(cache._k.astype(BF16), posinf=0, neginf=0), cache._v.astype(BF16)
-    mean_d_weight = (out.astype(jnp.float32) * d_out).sum(axis=-1) / cache.v_scale
-    sums = jnp.concatenate([log_sums, mean_d_weight], axis=-1)
+    # Each head's two sums over its keys travel together: the softmax's, and that of each weight times its gradient.
+    mean_d_weight = (result.out.astype(jnp.float32) * d_out).sum(axis=-1) / cache.v_scale
+    sums = jnp.concatenate([result.log_sums, mean_d_weight], axis=-1)
 
     def one_pass(totals: list[jax.Array], inputs: tuple) -> tuple[list[jax.Array], jax.Array]:
         *tensors, blocks, request, position = inputs
@@ -53,8 +53,8 @@ def gradients(
         used, keys, limits = choices.locate(blocks, spans.page_table, request, position, cache.num_pages)
         keys, ordered = choices.sort(used, keys, jnp.arange(used.size).reshape(used.shape), limits)
         work = _stretches(keys, groups, cache.num_pages, spans.page_table.size)
-        tensors = [x.reshape(-1, *x.shape[2:]) for x in tensors]
-        d_q, *parts = _differentiate(*tensors, k, v, work, ordered, top_k, logit_scale, interpret)
+        q, d_out, sums = (lax.collapse(x, 0, 2) for x in tensors)
+        d_q, *parts = _differentiate(q, d_out, sums, k, v, work, ordered, top_k, logit_scale, interpret)
         d_q = jnp.where(used[..., None, None], d_q.reshape(*used.shape, HEADS, DIM), 0).sum(axis=2, dtype=jnp.float32)
         at = work[:, 0], work[:, 1]
         totals = [total.at[at].add(part, mode="drop") for total, part in zip(totals, parts, strict=True)]

@@ -41,17 +41,19 @@ def sparse(
 ) -> Softmax:
     """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid.
 
-    Where rows are split at all, the live ones also get the blocks of the padding rows, and are split further.
+    The live rows also get the blocks of the padding rows, and are split further. A grid of several waves has enough
+    work without that, and is spared the merge.
     """
     rows, groups, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
-    live = rows if splits == 1 else jnp.where(position >= 0, jnp.arange(1, rows + 1), 1).max()
-    most = 1 if splits == 1 else min(MOST_SPREAD * splits, top_k)
+    whole = splits == 1 and rows * groups > 2 * mosaic.multiprocessors(interpret)
+    live = rows if whole else jnp.where(position >= 0, jnp.arange(1, rows + 1), 1).max()
+    most = 1 if whole else min(MOST_SPREAD * splits, top_k)
     share = pl.cdiv(top_k, jnp.minimum(rows * splits // live, most))
     split, row = jnp.divmod(jnp.arange(rows * splits), live)
     count = jnp.where(position[row] >= 0, jnp.clip(top_k - split * share, 0, share), 0)
     # With no merge to follow, padding rows get their zeros from here.
-    tokens = (count > 0) | (splits == 1)
+    tokens = (count > 0) | whole
     tasks = jnp.stack([request[row], row, position[row], tokens, split, count, split * share], axis=1)
 
     def plan(refs: tuple[Ref, Ref], task: jax.Array, group: jax.Array) -> Work:
@@ -64,7 +66,7 @@ def sparse(
         return Work(request, row, position, tokens, split, count, block_at)
 
     partials = _attend(plan, (tasks, blocks), q, cache, spans, (len(tasks), 1, most), scale, interpret)
-    if splits == 1:
+    if whole:
         return partials
     counts = jnp.repeat(jnp.where(position >= 0, pl.cdiv(top_k, share), 0), groups)
     return merge(partials, counts, batch=max(splits, min(most, 4)), interpret=interpret)

@@ -20,8 +20,17 @@ PREFILL_ROWS = 16384
 TUNED_TOP_K = 16
 SHIPPED_TABLE = Path(__file__).with_name("dispatch.json")
 
-type Ladder = list[tuple[int, int]]
-"""Rising query-head rows, each with the splits to use from there on."""
+
+class Rung(NamedTuple):
+    rows: int
+    """The query-head rows from which it holds."""
+    splits: int
+    """Mosaic's best."""
+    triton: bool
+    """Whether the Triton kernel beats that, on an FP8 cache."""
+
+
+type Ladder = list[Rung]
 type Table = dict[str, dict[str, Ladder]]
 """By device kind, then by geometry, as in "64/4"."""
 
@@ -32,6 +41,7 @@ class Plan(NamedTuple):
     splits: int
     """0 for the prefill kernels."""
     reason: str
+    triton: bool = False
 
 
 def set_prefill_threshold(rows: int | None) -> None:
@@ -57,16 +67,15 @@ def plan(q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | Non
         return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
     if ladder and top_k == TUNED_TOP_K:
-        splits, source = rung(ladder, rows), "measured"
-    else:
-        one_wave = 2 * mosaic.multiprocessors(interpret)
-        splits, source = min(max(one_wave // (tokens * groups), 1), top_k), "the default"
-        splits = -(-top_k // -(-top_k // splits))  # no split is left without a block
-    return Plan(splits, f"decode kernel with {splits} splits, {source} for {rows} query-head rows")
+        _, splits, triton = rung(ladder, rows)
+        return Plan(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows", triton)
+    splits = min(max(2 * mosaic.multiprocessors(interpret) // (tokens * groups), 1), top_k)  # one wave of blocks
+    splits = -(-top_k // -(-top_k // splits))  # no split is left without a block
+    return Plan(splits, f"decode kernel with {splits} splits, the default for {rows} query-head rows")
 
 
-def rung(ladder: Ladder, rows: int) -> int:
-    return next(splits for start, splits in reversed(ladder) if start <= rows)
+def rung(ladder: Ladder, rows: int) -> Rung:
+    return next(rung for rung in reversed(ladder) if rung.rows <= rows)
 
 
 def table_path() -> Path:
@@ -98,8 +107,8 @@ def read_table(path: Path) -> Table:
 
 
 def _checked(ladder: list[list[int]]) -> Ladder:
-    rungs = sorted((int(start), int(splits)) for start, splits in ladder)
-    if not rungs or rungs[0][0] != 0 or any(not 1 <= splits <= TUNED_TOP_K for _, splits in rungs):
+    rungs = sorted(Rung(int(rows), int(splits), bool(triton)) for rows, splits, triton in ladder)
+    if not rungs or rungs[0].rows != 0 or any(not 1 <= rung.splits <= TUNED_TOP_K for rung in rungs):
         raise ValueError(f"{ladder} must start at 0 rows and give 1 to {TUNED_TOP_K} splits")
     return rungs
 

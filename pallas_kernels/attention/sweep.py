@@ -1,4 +1,4 @@
-"""Measure the sparse decode kernel's splits on this GPU, and fit the policy's table to the times."""
+"""Measure the sparse decode kernels and their splits on this GPU, and fit the policy's table to the times."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_kernels import dispatch, mosaic, timing
 from pallas_kernels.attention import attend_mgpu, policy, sparse_attention
-from pallas_kernels.attention.policy import TUNED_TOP_K, Ladder
+from pallas_kernels.attention.policy import TUNED_TOP_K, Ladder, Rung
 from pallas_kernels.cache import FP8, Cache, init_cache
 from pallas_kernels.mosaic import DIM, PAGE
 from pallas_kernels.spans import Spans
@@ -22,8 +22,8 @@ FITTED_Q_LENS, HELD_OUT_Q_LENS = (1, 2, 4, 8), (3, 5, 6, 7)
 FITTED_BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
 HELD_OUT_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 TRITON = 0
-"""Stands among the splits for the Triton kernel, which is timed for comparison."""
-_HEADS, _PAGES, _REQUESTS = 16, 4096, 64
+"""Stands among the splits for the Triton kernel, which chooses its own."""
+_HEADS, _PAGES, _REQUESTS = 16, 32768, 64
 
 
 class Point(NamedTuple):
@@ -70,6 +70,7 @@ def compile_shape(groups: int, tokens: int) -> dict[int, Any]:
             return sparse_attention(q, cache, blocks, spans, backend="triton")
         return attend_mgpu.attention(q, cache, blocks, spans, scale=DIM**-0.5, splits=splits, interpret=False)
 
+    timing.normal.lower(0, _cache_shape(groups)._k.shape, FP8).compile()
     inputs = _inputs(Point(groups, 1, tokens, CONTEXTS[0]), _cache_shape(groups)), _tables()[: _calls(groups, tokens)]
     return {s: timing.program(functools.partial(call, s)).lower(*inputs).compile() for s in candidates(groups, tokens)}
 
@@ -78,32 +79,33 @@ def time_shape(programs: dict[int, Any], points: list[Point]) -> Iterator[tuple[
     for point in points:
         cache, tables = _device_data(point.groups)
         inputs = jax.device_put(_inputs(point, cache)), tables[: _calls(point.groups, point.batch * point.q_len)]
-        times = {s: timing.microseconds(functools.partial(run, *inputs), 0.001) for s, run in programs.items()}
-        yield point, {splits: time / len(inputs[1]) for splits, time in times.items()}
+        yield point, {s: timing.kernel_microseconds(run, *inputs) / len(inputs[1]) for s, run in programs.items()}
 
 
 def fit(times: Times) -> dict[str, Ladder]:
-    """For each number of rows among the fitted query lengths, the splits whose worst loss there is least."""
+    """For each number of rows among the fitted query lengths, the choice whose worst loss there is least."""
     ladders: dict[str, Ladder] = {}
     fitted = [point for point in times if point.q_len in FITTED_Q_LENS]
     for geometry in sorted({point.geometry for point in fitted}):
         ladder, start = ladders.setdefault(geometry, []), 0
         for rows in sorted({point.rows for point in fitted if point.geometry == geometry}):
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
-            best = min((max(t[s] / min(t.values()) for t in alike), s) for s in alike[0] if s != TRITON)[1]
-            if not ladder or ladder[-1][1] != best:
-                ladder.append((start, best))
+            ranked = [s for _, s in sorted((max(t[s] / min(t.values()) for t in alike), s) for s in alike[0])]
+            best = next(s for s in ranked if s != TRITON), ranked[0] == TRITON
+            if not ladder or ladder[-1][1:] != best:
+                ladder.append(Rung(start, *best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it
     return ladders
 
 
 def losses(times: Times, ladders: dict[str, Ladder]) -> dict[Point, float]:
-    """The chosen splits' time over the best candidate's, at the query lengths that were not fitted."""
-    return {
-        point: options.get(policy.rung(ladders[point.geometry], point.rows), np.inf) / min(options.values())
-        for point, options in times.items()
-        if point.q_len in HELD_OUT_Q_LENS
-    }
+    """The choice's time over the best candidate's, at the query lengths that were not fitted."""
+
+    def loss(point: Point) -> float:
+        _, splits, triton = policy.rung(ladders[point.geometry], point.rows)
+        return times[point].get(TRITON if triton else splits, np.inf) / min(times[point].values())
+
+    return {point: loss(point) for point in times if point.q_len in HELD_OUT_Q_LENS}
 
 
 def save(ladders: dict[str, Ladder]) -> None:
@@ -119,7 +121,7 @@ def save(ladders: dict[str, Ladder]) -> None:
 
 def _calls(groups: int, tokens: int) -> int:
     """Enough, each on pages of its own, that a program reads more than L2 holds."""
-    return 32 if groups * tokens <= 32 else 8
+    return 32 if groups * tokens <= 128 else 16
 
 
 def _cache_shape(groups: int) -> Cache:
