@@ -219,7 +219,7 @@ class LLM:
     def _check_processes_agree(self, requests: Iterable[Request]) -> None:
         """Each process plans every step for itself, so with other requests they would hang, or mix their results."""
         if jax.process_count() > 1:
-            asked = [(r.tokens, r.params, r.tape and (r.tape.recording, zlib.crc32(r.tape.rows))) for r in requests]
+            asked = [(r.tokens, r.params, r.tape and r.tape.digest()) for r in requests]
             digest = zlib.crc32(repr(asked).encode())
             if len(set(from_each_process(digest, self.model.mesh))) > 1:
                 raise ValueError("prompts, params or choices differ between processes; all must pass the same")

@@ -115,8 +115,14 @@ def one_of_two_processes(source, port, index):
         refusal = llm.generate([[int(index)]]) and ""
     except ValueError as error:
         refusal = str(error)
+    try:
+        other_choices = llm.generate([[1]], forced=[[Choices(), Choices(experts=[[int(index), 2]])]]) and ""
+    except ValueError as error:
+        other_choices = str(error)
+    (captured,) = llm.generate([PROMPTS[1]], GREEDY[2], capture=True)
     held = {x.is_fully_addressable for x in jax.tree.leaves(parameters(llm.model))}
-    return answers(llm) | {"experts_read": sorted(experts_read), "refusal": refusal, "whole": any(held)}
+    result = {"experts_read": sorted(experts_read), "refusals": [refusal, other_choices], "whole": any(held)}
+    return answers(llm) | result | {"experts": captured.choices[1].experts.tolist()}
 
 
 if __name__ == "__main__":

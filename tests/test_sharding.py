@@ -13,7 +13,7 @@ from msa_jax.sharding import planned_mesh
 from msa_jax.weights.parameters import abstract_model
 from msa_jax.weights.placing import shard_model
 from tests.checkpoints import torch_greedy, torch_logits, write_m3
-from tests.meshes import PROMPTS, answers, engine, replayed
+from tests.meshes import GREEDY, PROMPTS, answers, engine, replayed
 from tests.quantized import quantize
 from tests.speculative.plain import Eagle, Target
 
@@ -95,10 +95,12 @@ def test_two_processes_read_their_own_experts_and_give_the_single_device_tokens(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     both = results(*(start("one_of_two_processes", twins[0], port, index) for index in range(2)))
+    (captured,) = engine(twins[1], None).generate([PROMPTS[1]], GREEDY[2], capture=True)
     for result, experts in zip(both, ([0, 1, 2, 3], [4, 5, 6, 7]), strict=True):
         assert_same_answers(result, alone)
         assert (result["experts_read"], result["whole"]) == (experts, False)
-        assert "differ between processes" in result["refusal"]
+        assert all("differ between processes" in refusal for refusal in result["refusals"])
+        assert result["experts"] == captured.choices[1].experts.tolist()
 
 
 @pytest.mark.slow

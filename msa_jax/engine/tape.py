@@ -1,5 +1,7 @@
 """One request's blocks and experts, on the host."""
 
+import zlib
+
 import numpy as np
 
 
@@ -13,6 +15,9 @@ class Tape:
     def __init__(self, rows: np.ndarray, *, recording: bool) -> None:
         self.rows = rows.copy() if recording else rows
         self.recording = recording
+
+    def digest(self) -> int:
+        return zlib.crc32(self.rows.tobytes(), self.recording)
 
     def read(self, start: int, end: int) -> np.ndarray:
         known = self.rows[start:end]
