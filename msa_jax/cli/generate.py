@@ -20,8 +20,6 @@ from msa_jax.speculative.drafts import Draft, Eagle3Draft, MTPDraft, NGramDraft
 if TYPE_CHECKING:
     from msa_jax.llm import LLM
 
-_DEMO_PROMPT = "Sparse attention reads"
-
 
 def generate(
     model: Annotated[str, typer.Argument(help="A folder, a Hub id or tiny-m3.")] = "tiny-m3",
@@ -51,13 +49,15 @@ def generate(
     chunk_size: Annotated[int | None, Option(help="Prompt tokens a step. [default: 8192; CPU 1024]")] = None,
     prefix_caching: Annotated[bool, Option(help="Share the pages of prompts that begin alike.")] = True,
 ) -> None:
-    """Continue prompts, or run a file of them as a job that can be resumed."""
+    """Continue prompts, or run a file of them as a job that can be resumed. With neither, tiny-m3 recalls a fact."""
     if (input_path is None) != (output_path is None):
         raise ValueError("--input and --output go together")
     if input_path is not None and (prompt or chat or as_json):
         raise ValueError("--prompt, --chat and --json do not go with --input, whose lines hold the prompts")
     if input_path is None and not prompt and model != "tiny-m3":
         raise ValueError(f"there is no prompt for the model {model!r}; give --prompt TEXT, or --input and --output")
+    if input_path is None and not prompt and (chat or as_json or n != 1 or logprobs is not None):
+        raise ValueError("--chat, --json, --n and --logprobs need --prompt")
     params = SamplingParams(max_tokens, temperature, top_k, top_p, seed, stop=stop or (), n=n, logprobs=logprobs)
     options: dict[str, Any] = {
         "draft": _parse_draft(draft, draft_tokens),
@@ -72,13 +72,18 @@ def generate(
         "chunk_size": chunk_size,
         "prefix_caching": prefix_caching,
     }
-    load = functools.partial(_load, model, options)
+    load = functools.partial(msa_jax.LLM, model, **options)
     if input_path is not None and output_path is not None:
         _run_file(load, input_path, output_path, params)
-    else:
-        texts = prompt or [_DEMO_PROMPT]
-        prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in texts]
+    elif prompt:
+        prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in prompt]
         _run_prompts(load(), prompts, params, as_json or logprobs is not None)
+    else:
+        from msa_jax.cli.demo import PROMPT_TOKENS, run_demo
+
+        # Sizes for just this one request make the step quicker to compile and to run.
+        sizes = {"max_len": PROMPT_TOKENS + max_tokens, "max_batch": 1}
+        run_demo(load(**{name: size for name, size in sizes.items() if options[name] is None}), params)
 
 
 def _parse_draft(name: str | None, num_tokens: int | None) -> Draft | None:
@@ -94,13 +99,6 @@ def _parse_draft(name: str | None, num_tokens: int | None) -> Draft | None:
         if name == "mtp"
         else Eagle3Draft(name, **length)
     )
-
-
-def _load(model: str, options: dict[str, Any]) -> "LLM":
-    llm = msa_jax.LLM(model, **options)
-    if model == "tiny-m3":
-        _say("tiny-m3 has seeded random weights: it shows that everything runs, and its text means nothing.")
-    return llm
 
 
 def _run_prompts(llm: "LLM", prompts: list[Any], params: SamplingParams, as_json: bool) -> None:

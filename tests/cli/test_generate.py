@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from msa_jax import LLM, SamplingParams
 from msa_jax.cli import main
+from msa_jax.research import recall_prompt
 
 MSA = [sys.executable, "-c", "from msa_jax.cli import main; main()"]
 SMALL = ["--max-len", "128", "--max-batch", "1", "--chunk-size", "32", "--max-tokens", "12"]
@@ -34,9 +36,22 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(msa):
     (expected,) = LLM(max_len=128, max_batch=1, chunk_size=32).generate("[/b]", SamplingParams(max_tokens=12))
     status, out, err = msa("generate", "-p", "[/b]", *SMALL)
     assert (status, out) == (0, expected.text + "\n")
-    assert "random weights" in err
+    assert f"{len(expected.token_ids)} tokens in" in err
     assert json.loads(msa("generate", "-p", "[/b]", "--json", *SMALL)[1])["token_ids"] == expected.token_ids
-    assert msa("generate", *SMALL)[0] == 0
+
+
+def test_with_no_arguments_it_hides_a_fact_and_asks_for_it(msa):
+    status, out, _ = msa("generate")
+    shown = dict(re.findall(r"^([\w ]+): +(.*)$", out, re.MULTILINE))
+    prompt, code = recall_prompt(8192, 0)
+    fact, start = re.fullmatch(r'"(.*)" at token ([\d,]+) of 8,192', shown["Hidden"]).groups()
+    assert status == 0
+    assert code in fact and prompt.startswith(fact, int(start.replace(",", "")))
+    assert prompt.endswith(shown["Question"].strip('"'))
+    assert shown["Answer"].endswith("right" if code in shown["Answer"] else "wrong")
+    assert shown["Blocks read"].startswith("25%: 16 of 6")
+    assert shown["Back end"] in ("reference", "mosaic", "reference, triton")
+    assert "tokens/s" in shown["Speed"]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +68,8 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(msa):
         (["--draft-tokens", "2"], "needs --draft"),
         (["--draft", "ngram", "--draft-tokens", "99"], "num_tokens is 99"),
         (["--max-len", "0"], "max_len is 0"),
+        (["--json"], "need --prompt"),
+        (["--max-len", "128"], "needs over 8192"),
     ],
 )
 def test_a_mistake_gets_one_line(msa, arguments, message):
