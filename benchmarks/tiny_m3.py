@@ -21,7 +21,7 @@ PARAMS = SamplingParams(max_tokens=CODE_DIGITS + 1)
 
 
 def complete(model, cases, **options):
-    prompts = [prompt for prompt, _ in cases]
+    prompts = [list(prompt.encode()) for prompt, _ in cases]
     max_len, max_batch = len(prompts[0]) + PARAMS.max_tokens, 4
     # A pool of just this size lets several processes share a device.
     num_pages = max_batch * (max_len // model.config.block_size + 2)
@@ -29,7 +29,7 @@ def complete(model, cases, **options):
 
 
 def score(completions, cases):
-    right = sum(c.text == f"{answer}." for c, (_, answer) in zip(completions, cases, strict=True))
+    right = sum(c.token_ids == list(f"{answer}.".encode()) for c, (_, answer) in zip(completions, cases, strict=True))
     return {"right": right, "accuracy": right / len(cases)}
 
 

@@ -82,7 +82,7 @@ def generate(
         from msa_jax.cli.demo import PROMPT_TOKENS, run_demo
 
         # Sizes for just this one request make the step quicker to compile and to run.
-        sizes = {"max_len": PROMPT_TOKENS + max_tokens, "max_batch": 1}
+        sizes: dict[str, Any] = {"max_len": PROMPT_TOKENS + max_tokens, "max_batch": 1}
         run_demo(load(**{name: size for name, size in sizes.items() if options[name] is None}), params)
 
 
