@@ -36,11 +36,14 @@ def main() -> None:
     times = {sweep.Point(*point): dict(options) for point, options in json.loads(arguments.file.read_text())}
     ladders = sweep.fit(times)
     losses = sweep.losses(times, ladders)
-    print(ladders)
+    print(json.dumps(ladders))
     print(
         f"held out: {len(losses)} points, {sum(loss > 1.05 for loss in losses.values())} more than 5% slower;", end=" "
     )
     print(f"median {statistics.median(losses.values()):.3f}, worst {max(losses.values()):.3f}")
+    for point, loss in losses.items():
+        if loss > 1.05:
+            print(f"  {loss:.3f} at {point}")
     if triton := [t[sweep.TRITON] / min(t[s] for s in t if s) for t in times.values() if sweep.TRITON in t]:
         print(f"Triton over Mosaic's best: from {min(triton):.2f} to {max(triton):.2f}")
     if arguments.ship:

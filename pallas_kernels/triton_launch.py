@@ -16,6 +16,8 @@ DIMS = (32, 64, 128)
 MOST_GROUPS = 64
 MOST_HEADS = 64
 MOST_BLOCKS = 128
+PTX_VERSION = 88
+"""CUDA 12.9's. Triton would write the newest that it knows, which the assembler that JAX finds may refuse."""
 
 
 def select_objection(cache: Cache, top_k: int) -> str | None:
@@ -43,6 +45,15 @@ def has_e4m3() -> bool:
     return (dispatch.compute_capability() or (0,)) >= (8, 9)
 
 
+def launches_in_graphs() -> bool:
+    """Whether Triton can run here at its full speed. Before 0.4.1, jax-triton takes the host 11 µs a launch."""
+    if dispatch.triton_objection():
+        return False
+    import jax_triton
+
+    return jax_triton.__version_info__ >= (0, 4, 1)
+
+
 def operand(x: jax.Array) -> jax.Array:
     """`x` as a kernel can take it: E4M3 becomes bytes where the GPU lacks the type. XLA makes no copy."""
     return lax.bitcast_convert_type(x, jnp.uint8) if x.dtype == FP8 and not has_e4m3() else x
@@ -54,4 +65,8 @@ def launch(kernel: Any, *inputs: jax.Array | int, grid: tuple[int, ...], out: An
 
     # jax-triton registers a rule for dead code that JAX 0.12 cannot call. JAX's default rule is right for it.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
-    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, out_type=out, name=kernel.__name__, **options)
+    if launches_in_graphs():
+        options |= {"out_type": out, "backend_options": {"ptx_version": PTX_VERSION}}
+    else:
+        options["out_shape"] = out
+    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, name=kernel.__name__, **options)

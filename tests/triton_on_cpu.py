@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from pallas_kernels import triton_launch
 from pallas_kernels.indexer import scores_triton
 
 TYPES = {"bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8e4nv", "int32": "i32", "uint8": "u8"}
@@ -23,7 +24,7 @@ def compiling(arch, compiled):
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
         aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if name[0] == "*"}
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        options = {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, "ptx_version": triton_launch.PTX_VERSION}
         compiled.append(triton.compile(source, GPUTarget("cuda", arch, 32), options))
         return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), out)
 

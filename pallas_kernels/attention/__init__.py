@@ -60,7 +60,8 @@ def _attention(
     if chosen != "triton":
         top_k = None if blocks is None else blocks.shape[2]
         plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
-        if not (plan.triton and backend == "auto" and cache.kv_dtype == FP8) or triton or dispatch.triton_objection():
+        as_measured = backend == "auto" and cache.kv_dtype == FP8 and not triton
+        if not (plan.triton and as_measured and triton_launch.launches_in_graphs()):
             dispatch.refine(chosen, plan.reason)
             return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)
         dispatch.refine("triton", f"measured faster than Mosaic for {len(q) * q.shape[1]} query-head rows")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import dispatch, mosaic, timing
+from pallas_kernels import mosaic, timing, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, sparse_attention
 from pallas_kernels.attention.policy import TUNED_TOP_K, Ladder, Rung
 from pallas_kernels.cache import FP8, Cache, init_cache
@@ -59,7 +60,7 @@ def candidates(groups: int, tokens: int) -> list[int]:
     """The splits that give from a quarter of a wave of blocks to three waves."""
     wave, pairs = 2 * mosaic.multiprocessors(), groups * tokens
     options = [s for s in (1, 2, 3, 4, 6, 8, 16) if wave / 4 <= s * pairs <= 3 * wave]
-    return (options or [1 if pairs > wave else 16]) + ([] if dispatch.triton_objection() else [TRITON])
+    return (options or [1 if pairs > wave else 16]) + [TRITON] * triton_launch.launches_in_graphs()
 
 
 def compile_shape(groups: int, tokens: int) -> dict[int, Any]:
@@ -83,15 +84,16 @@ def time_shape(programs: dict[int, Any], points: list[Point]) -> Iterator[tuple[
 
 
 def fit(times: Times) -> dict[str, Ladder]:
-    """For each number of rows among the fitted query lengths, the choice whose worst loss there is least."""
+    """For each number of rows among the fitted query lengths, the choice that is fastest on average."""
     ladders: dict[str, Ladder] = {}
     fitted = [point for point in times if point.q_len in FITTED_Q_LENS]
     for geometry in sorted({point.geometry for point in fitted}):
         ladder, start = ladders.setdefault(geometry, []), 0
         for rows in sorted({point.rows for point in fitted if point.geometry == geometry}):
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
-            ranked = [s for _, s in sorted((max(t[s] / min(t.values()) for t in alike), s) for s in alike[0])]
-            best = next(s for s in ranked if s != TRITON), ranked[0] == TRITON
+            means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0]}
+            triton = means.pop(TRITON, np.inf)
+            best = min(means, key=means.__getitem__), triton < min(means.values())
             if not ladder or ladder[-1][1:] != best:
                 ladder.append(Rung(start, *best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import attention, dispatch
+from pallas_kernels import attention, dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, sweep
 from tests.paged import BF16, FP8, make_batch
 
@@ -81,6 +81,10 @@ def test_a_fitted_table_is_saved_and_used():
     assert "default" in policy.plan((4, 48, 128), 3, 1, 16).reason
 
 
+def test_the_shipped_table_covers_the_three_geometries():
+    assert set(policy.measured()["NVIDIA H100 80GB HBM3"]) == {"64/4", "32/2", "16/1"}
+
+
 @pytest.mark.parametrize(
     "text", ["", "{}", '{"format_version": 2}', '{"format_version": 1, "devices": {"x": {"16/1": [[0, 0, 0]]}}}']
 )
@@ -104,15 +108,15 @@ def test_choices_are_explained():
 
 
 @pytest.mark.parametrize(
-    ("backend", "kv_dtype", "missing", "chosen"),
+    ("backend", "kv_dtype", "available", "chosen"),
     [
-        ("auto", FP8, None, "triton"),
-        ("auto", FP8, "jax-triton is not installed", "mosaic"),
-        ("auto", BF16, None, "mosaic"),
-        ("mosaic", FP8, None, "mosaic"),
+        ("auto", FP8, True, "triton"),
+        ("auto", FP8, False, "mosaic"),
+        ("auto", BF16, True, "mosaic"),
+        ("mosaic", FP8, True, "mosaic"),
     ],
 )
-def test_triton_runs_on_hopper_only_where_it_measured_faster(monkeypatch, backend, kv_dtype, missing, chosen):
+def test_triton_runs_on_hopper_only_where_it_measured_faster(monkeypatch, backend, kv_dtype, available, chosen):
     ran = []
     for name, module in (
         ("mosaic", attend_mgpu),
@@ -120,7 +124,7 @@ def test_triton_runs_on_hopper_only_where_it_measured_faster(monkeypatch, backen
     ):
         monkeypatch.setattr(module, "attention", lambda q, *_, name=name, **options: ran.append(name) or q)
     monkeypatch.setattr(dispatch, "compute_capability", lambda: (9, 0))
-    monkeypatch.setattr(dispatch, "triton_objection", lambda: missing)
+    monkeypatch.setattr(triton_launch, "launches_in_graphs", lambda: available)
     sweep.save({"16/1": [policy.Rung(0, 4, True)]})
     cache, spans = pk.init_cache(1, 1, kv_dtype=kv_dtype), pk.Spans([[0]], [1], [1], 1)
     with pk.explain() as choices:
