@@ -14,14 +14,13 @@ from jax.typing import ArrayLike
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tiles_mgpu as steps
 from pallas_kernels.attention.merge_mgpu import merge
+from pallas_kernels.attention.policy import most_splits
 from pallas_kernels.attention.tiles_mgpu import COLUMNS, HEADS, LOWEST, Softmax
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
 
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
-MOST_SPREAD = 4
-"""A row takes up to this many times its own splits: the ratio between one bucket and the next."""
 
 
 class Work(NamedTuple):
@@ -41,14 +40,13 @@ def sparse(
 ) -> Softmax:
     """Each row and group reads its own `blocks`, dealt out to `splits` blocks of the grid.
 
-    The live rows also get the blocks of the padding rows, and are split further. A grid of several waves has enough
-    work without that, and is spared the merge.
+    The live rows also get the blocks of the padding rows, and are split further, up to `most_splits`.
     """
     rows, groups, top_k = blocks.shape
     request, position = live_rows(spans, rows, PAGE)
-    whole = splits == 1 and rows * groups > 2 * mosaic.multiprocessors(interpret)
+    most = most_splits(splits, rows * groups, top_k, interpret=interpret)
+    whole = most == 1
     live = rows if whole else jnp.where(position >= 0, jnp.arange(1, rows + 1), 1).max()
-    most = 1 if whole else min(MOST_SPREAD * splits, top_k)
     share = pl.cdiv(top_k, jnp.minimum(rows * splits // live, most))
     split, row = jnp.divmod(jnp.arange(rows * splits), live)
     count = jnp.where(position[row] >= 0, jnp.clip(top_k - split * share, 0, share), 0)

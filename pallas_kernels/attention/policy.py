@@ -74,6 +74,14 @@ def plan(q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | Non
     return Plan(splits, f"decode kernel with {splits} splits, the default for {rows} query-head rows")
 
 
+def most_splits(splits: int, pairs: int, top_k: int, *, interpret: bool = False) -> int:
+    """What a live row may take of a grid for `pairs` rows times groups: its share when the bucket is a quarter full.
+
+    A grid of several waves has enough work even then. Its rows stay whole, which spares it the merge.
+    """
+    return 1 if splits == 1 and pairs > 2 * mosaic.multiprocessors(interpret) else min(4 * splits, top_k)
+
+
 def rung(ladder: Ladder, rows: int) -> Rung:
     return next(rung for rung in reversed(ladder) if rung.rows <= rows)
 

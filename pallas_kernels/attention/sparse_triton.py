@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels import triton_launch
+from pallas_kernels.attention.policy import most_splits
 from pallas_kernels.cache import FP8, Cache
 from pallas_kernels.mosaic import LOG2_E, multiprocessors
 from pallas_kernels.spans import Spans
@@ -20,6 +21,8 @@ LOWEST = tl.constexpr(-1e30)
 
 class Schedule(NamedTuple):
     splits: int
+    parts: int
+    """The most splits of a row, which it gets when most rows are padding."""
     keys: int
     """In one step of a program."""
     warps: int
@@ -31,7 +34,8 @@ def schedule(pairs: int, top_k: int, fp8: bool) -> Schedule:
     splits = 1
     while splits < top_k and splits * pairs <= multiprocessors():
         splits *= 2
-    return Schedule(splits, 128 if fp8 else 64, 4, 3)
+    parts = triton.next_power_of_2(most_splits(splits, pairs, top_k))
+    return Schedule(splits, parts, 128 if fp8 else 64, 4, 3)
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -41,11 +45,12 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
     The grid is `(T, G, splits)`. A program takes one row's heads of one group past its share of the chosen pages, with
     an online softmax. Rows vary fastest, so the programs that run together read one group's pages, and in prefill
     often find them in L2. Rows are split only when too few to fill the GPU, and a second launch then merges the parts.
+    The programs of padding rows then help with the live ones.
     """
     (rows, groups, top_k), (requests, width) = blocks.shape, spans.page_table.shape
     heads, dim = q.shape[1] // groups, q.shape[2]
     plan = schedule(rows * groups, top_k, cache.kv_dtype == FP8)
-    parts = (rows * groups * heads, plan.splits)
+    parts = (rows * groups * heads, plan.parts)
     out, log_totals = triton_launch.launch(
         msa_sparse_attention,
         *(q, triton_launch.operand(cache._k), triton_launch.operand(cache._v), blocks),
@@ -53,7 +58,7 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
         *(requests, rows, spans.max_q_len, width, cache.num_pages),
         grid=(rows, groups, plan.splits),
         out=(
-            jax.ShapeDtypeStruct((*parts, dim), q.dtype if plan.splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((*parts, dim), q.dtype if plan.parts == 1 else jnp.float32),
             jax.ShapeDtypeStruct(parts, jnp.float32),
         ),
         REQUESTS=max(triton.next_power_of_2(requests), 32),
@@ -65,15 +70,16 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
         TOP_K=top_k,
         SLOTS=max(triton.next_power_of_2(top_k), 32),
         SPLITS=plan.splits,
+        PARTS=plan.parts,
         KEYS=min(plan.keys, cache.page_size),
         LOGIT_SCALE=scale * cache.k_scale * LOG2_E,
         V_SCALE=cache.v_scale,
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
-    if plan.splits > 1:
+    if plan.parts > 1:
         merged = jax.ShapeDtypeStruct(q.shape, q.dtype)
-        sizes = {"SPLITS": plan.splits, "DIM": dim, "num_warps": 1, "num_stages": 1}
+        sizes = {"PARTS": plan.parts, "DIM": dim, "num_warps": 1, "num_stages": 1}
         out = triton_launch.launch(msa_merge, out, log_totals, grid=parts[:1], out=merged, **sizes)
     return out.reshape(q.shape)
 
@@ -84,15 +90,25 @@ def msa_sparse_attention(
     table_ptr: tl.tensor, q_lens_ptr: tl.tensor, kv_lens_ptr: tl.tensor,
     requests: int, rows: int, max_q_len: int, width: int, num_pages: int, out_ptr: tl.tensor, log_totals_ptr: tl.tensor,
     REQUESTS: tl.constexpr, GROUPS: tl.constexpr, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr,
-    PAGE: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
-    LOGIT_SCALE: tl.constexpr, V_SCALE: tl.constexpr,
+    PAGE: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SPLITS: tl.constexpr, PARTS: tl.constexpr,
+    KEYS: tl.constexpr, LOGIT_SCALE: tl.constexpr, V_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    pair = row.to(tl.int64) * GROUPS + group
     slot, head, key, channel = tl.arange(0, SLOTS), tl.arange(0, PADDED_HEADS), tl.arange(0, KEYS), tl.arange(0, DIM)
+    starts, q_lens, kv_lens = load_spans(q_lens_ptr, kv_lens_ptr, requests, rows, max_q_len, width * PAGE, REQUESTS)
+    splits = SPLITS
+    if PARTS > SPLITS:
+        live = tl.max(tl.where(q_lens > 0, starts + q_lens, 1), 0)
+        splits, parts = tl.minimum(rows * SPLITS // live, PARTS), tl.arange(0, PARTS)
+        unused = (split == 0) & (head[:, None] < HEADS) & (parts >= tl.where(row < live, splits, 0))
+        tl.store(log_totals_ptr + ((row * GROUPS + group) * HEADS + head[:, None]) * PARTS + parts, LOWEST, unused)
+        task = split * rows + row
+        row, split = task % live, task // live
+        if split >= splits:
+            return
+    pair = row.to(tl.int64) * GROUPS + group
     blocks = tl.load(blocks_ptr + pair * TOP_K + slot, slot < TOP_K, -1)
     q = _load_rows(q_ptr + pair * HEADS * DIM, head < HEADS, DIM)
-    starts, q_lens, kv_lens = load_spans(q_lens_ptr, kv_lens_ptr, requests, rows, max_q_len, width * PAGE, REQUESTS)
     request, seen = locate(row, starts, q_lens, kv_lens)
 
     # All pages are looked up at once, so that no load in the loop waits for another. `turn` numbers the usable ones.
@@ -100,7 +116,7 @@ def msa_sparse_attention(
     pages = tl.load(table_ptr + request.to(tl.int64) * width + blocks, causal, -1)
     usable = ((pages >= 0) & (pages < num_pages)).to(tl.int32)
     turn, count = tl.cumsum(usable, 0) * usable - 1, tl.sum(usable, 0)
-    share = tl.cdiv(count, SPLITS)
+    share = tl.cdiv(count, splits)
 
     STEPS: tl.constexpr = PAGE // KEYS
     E4M3: tl.constexpr = k_ptr.dtype.element_ty != tl.bfloat16
@@ -133,9 +149,9 @@ def msa_sparse_attention(
         values = tl.interleave(even, odd)
     total = tl.sum(totals, 1)
     total = tl.where(total == 0, 1.0, total)
-    part = (pair * HEADS + head) * SPLITS + split
+    part = (pair * HEADS + head) * PARTS + split
     tl.store(out_ptr + part[:, None] * DIM + channel, values * (V_SCALE / total)[:, None], head[:, None] < HEADS)
-    if SPLITS > 1:
+    if PARTS > 1:
         tl.store(log_totals_ptr + part, top + tl.log2(total), head < HEADS)
 
 
@@ -169,11 +185,12 @@ def _to_float16(q: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def msa_merge(
-    parts_ptr: tl.tensor, log_totals_ptr: tl.tensor, out_ptr: tl.tensor, SPLITS: tl.constexpr, DIM: tl.constexpr
+    parts_ptr: tl.tensor, log_totals_ptr: tl.tensor, out_ptr: tl.tensor, PARTS: tl.constexpr, DIM: tl.constexpr
 ) -> None:
-    """A program averages one head's parts, each weighted by its softmax's total. An empty part is zeros."""
+    """A program averages one head's parts, each weighted by its softmax's total. An empty part is not read."""
     head, channel = tl.program_id(0), tl.arange(0, DIM)
-    part = head * SPLITS + tl.arange(0, SPLITS)
-    log_totals, parts = tl.load(log_totals_ptr + part), tl.load(parts_ptr + part[:, None] * DIM + channel)
+    part = head * PARTS + tl.arange(0, PARTS)
+    log_totals = tl.load(log_totals_ptr + part)
+    parts = tl.load(parts_ptr + part[:, None] * DIM + channel, log_totals[:, None] != LOWEST, 0.0)
     weights = tl.exp2(log_totals - tl.max(log_totals, 0))
     tl.store(out_ptr + head * DIM + channel, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0))

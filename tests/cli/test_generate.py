@@ -48,9 +48,9 @@ def test_with_no_arguments_it_hides_a_fact_and_asks_for_it(msa):
     assert status == 0
     assert code in fact and prompt.startswith(fact, int(start.replace(",", "")))
     assert prompt.endswith(shown["Question"].strip('"'))
-    assert shown["Answer"].endswith("right" if code in shown["Answer"] else "wrong")
+    assert shown["Answer"] == f"{code!r}, which is right"
     assert shown["Blocks read"].startswith("25%: 16 of 6")
-    assert shown["Back end"] in ("reference", "mosaic", "reference, triton")
+    assert shown["Back end"] in ("reference", "mosaic", "mosaic, triton", "reference, triton")
     assert "tokens/s" in shown["Speed"]
 
 

@@ -75,6 +75,20 @@ def test_sparse_prefill_past_4096_tokens(backend, shape):
     assert_rows_match(attend(batch, blocks, backend)[long], batch.attention(np.where(blocks < 2, -1, blocks))[long])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["mosaic", "triton", "auto"])
+@pytest.mark.parametrize("rows", [16, 64, 128])
+def test_a_bucket_at_any_fill(backend, rows):
+    """The fewer rows are live, the further each is split."""
+    if backend == "triton":
+        pytest.importorskip("jax_triton")
+    pk.set_prefill_threshold(10**6)
+    for live in (1, 5, rows // 3, rows - 1):
+        batch = make_batch([0, live], [0, 2300], rows=rows, max_q_len=rows, groups=4, kv_dtype=FP8)
+        blocks = batch.selection()
+        assert_rows_match(attend(batch, blocks, backend), batch.attention(blocks))
+
+
 @pytest.mark.parametrize("phase", PHASES)
 def test_unused_ids_are_not_addresses(backend, phase):
     batch = make_batch([2], [130], **PHASES[phase])

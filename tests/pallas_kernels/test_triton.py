@@ -165,6 +165,13 @@ def test_interpreted_huge_queries(interpreted):
     check_huge_queries()
 
 
+def test_interpreted_padding_rows_lend_their_programs(interpreted, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.attention.sparse_triton.multiprocessors", lambda: 2)
+    batch = make_batch([1, 0, 1], [130, 9, 70], rows=7, page_size=16, dim=32)
+    blocks = batch.selection(top_k=5)
+    test_attention.assert_rows_match(test_attention.attend(batch, blocks, "triton"), batch.attention(blocks))
+
+
 def test_interpreted_degenerate_scores(interpreted):
     test_indexer.test_degenerate_scores("triton", rows=1)
 
