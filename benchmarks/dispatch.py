@@ -1,6 +1,6 @@
 """`msa tune`'s sweep, compiled in many processes, with all its times kept.
 
-python -m benchmarks.dispatch sweep.json           measure, unless the file exists, and judge the fit
+python -m benchmarks.dispatch sweep.json           measure what the file lacks, and judge the fit
 python -m benchmarks.dispatch sweep.json --ship    and make it the table that the package ships for the H100
 """
 
@@ -17,8 +17,7 @@ from pallas_kernels.attention import policy, sweep
 PROCESSES = 16
 
 
-def part(index: int) -> Callable[[], dict]:
-    shapes = list(sweep.shapes().items())[index::PROCESSES]
+def part(shapes: list[tuple[tuple[int, int], list[sweep.Point]]]) -> Callable[[], dict]:
     programs = [(sweep.compile_shape(*shape), points) for shape, points in shapes]
     return lambda: dict(timed for shape in programs for timed in sweep.time_shape(*shape))
 
@@ -28,12 +27,13 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--ship", action="store_true")
     arguments = parser.parse_args()
-    if not arguments.file.exists():
-        rows: list = []
-        for _, found in harness.run({str(i): functools.partial(part, i) for i in range(PROCESSES)}, PROCESSES):
-            rows += [(point, list(options.items())) for point, options in found.items()]
-            arguments.file.write_text(json.dumps(rows))
-    times = {sweep.Point(*point): dict(options) for point, options in json.loads(arguments.file.read_text())}
+    saved = json.loads(arguments.file.read_text()) if arguments.file.exists() else []
+    times = {sweep.Point(*point): dict(options) for point, options in saved}
+    shapes = [(shape, points) for shape, points in sweep.shapes().items() if points[0] not in times]
+    count = min(PROCESSES, -(-len(shapes) // 3))
+    for _, found in harness.run({str(i): functools.partial(part, shapes[i::count]) for i in range(count)}, PROCESSES):
+        times |= found
+        arguments.file.write_text(json.dumps([(point, list(options.items())) for point, options in times.items()]))
     ladders = sweep.fit(times)
     losses = sweep.losses(times, ladders)
     print(json.dumps(ladders))

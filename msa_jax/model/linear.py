@@ -48,9 +48,9 @@ class Vocabulary(Linear):
     def lookup(self, tokens: jax.Array) -> jax.Array:
         rows = self.weight[...]
         if self.mesh is None:
-            return rows[tokens]
+            return _take_rows(rows, tokens)
         own = tokens - lax.axis_index(MODEL) * len(rows)
-        return sum_shares(jnp.where(((own >= 0) & (own < len(rows)))[..., None], rows[own], 0), self.mesh)
+        return sum_shares(jnp.where(((own >= 0) & (own < len(rows)))[..., None], _take_rows(rows, own), 0), self.mesh)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         if hidden.size == hidden.shape[-1]:
@@ -61,3 +61,15 @@ class Vocabulary(Linear):
         if self.mesh is None:
             return logits
         return lax.all_gather(logits, MODEL, axis=logits.ndim - 1, tiled=True)[..., : self.size]
+
+
+@jax.custom_jvp
+def _take_rows(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """`rows[ids]`, with its gradient summed in float32. A sum in bfloat16 stops growing after 256 equal terms."""
+    return rows[ids]
+
+
+@_take_rows.defjvp
+def _take_rows_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    rows, ids = primals
+    return rows[ids], tangents[0].astype(jnp.float32)[ids].astype(rows.dtype)
