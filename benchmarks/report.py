@@ -119,6 +119,11 @@ def main() -> None:
         "dense": plain_table(
             results, "dense:", {"bf16": "BF16", "fp8": "FP8", "cudnn": "cuDNN, BF16", "fp8_floor": "Floor, FP8"}
         ),
+        "training": plain_table(
+            results,
+            "training:",
+            {"random": "Ours", "hot_first_block": "Ours, first block always chosen", "cudnn": "Dense cuDNN"},
+        ),
         "experts": plain_table(results, "experts:", {"time": "Ours", "floor": "Floor"}),
     }
     for name, section in sections.items():

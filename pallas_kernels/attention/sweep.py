@@ -24,8 +24,6 @@ FITTED_BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48
 HELD_OUT_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 TRITON = 0
 """Stands among the splits for the Triton kernel, which chooses its own."""
-TRITON_MARGIN = 1.02
-"""Mosaic keeps a near tie, because its launches cost the host less."""
 _HEADS, _PAGES, _REQUESTS = 16, 32768, 64
 
 
@@ -95,7 +93,7 @@ def fit(times: Times) -> dict[str, Ladder]:
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
             means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0]}
             triton = means.pop(TRITON, np.inf)
-            best = min(means, key=means.__getitem__), triton * TRITON_MARGIN < min(means.values())
+            best = min(means, key=means.__getitem__), triton < min(means.values())
             if not ladder or ladder[-1][1:] != best:
                 ladder.append(Rung(start, *best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it
