@@ -26,6 +26,8 @@ LENGTH = 8192
 TRAINING = ["--length", str(LENGTH), "--sequences", "6", "--steps", "100"]
 PARAGRAPHS_APART = 300
 """Between the starts of two documents. One takes about 120."""
+FAR = 6100
+"""A passkey hidden before this token is beyond the last 16 blocks of any question."""
 VARIANTS = ["dense", *(f"{kind} {k}" for k in (16, 4) for kind in ("trained", "initial", "random", "window"))]
 
 
@@ -107,11 +109,13 @@ def report(options):
     def excess(name, documents, prefix=""):
         return f"{perplexity(name, documents, prefix) / perplexity('dense', documents, prefix) - 1:+.1%}"
 
-    print("| Variant | Tokens | Perplexity | Over dense | By document | Last 4K tokens | Passkeys |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| Variant | Tokens | Perplexity | Over dense | By document | Last 4K tokens | Passkeys | Far ones |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name in VARIANTS:
         if documents := [n for n in range(options.documents) if (name, n) in table and ("dense", n) in table]:
             found = [hit for number in documents for hit in table[name, number]["found"]]
+            places = [at for number in documents for at in table[name, number]["hidden_at"]]
+            far = [hit for hit, at in zip(found, places, strict=True) if at < FAR]
             cells = [
                 name,
                 f"{sum(table[name, number]['tokens'] for number in documents):,}",
@@ -120,6 +124,7 @@ def report(options):
                 " ".join(excess(name, [number]) for number in documents),
                 excess(name, documents, "late_"),
                 f"{sum(found)} of {len(found)}",
+                f"{sum(far)} of {len(far)}",
             ]
             print("|", " | ".join(cells), "|")
 
