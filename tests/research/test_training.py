@@ -103,6 +103,7 @@ def test_recalls_equal_the_definition(folder):
     np.testing.assert_allclose(np.ravel(result), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_fp8_indexer_learns_as_an_unrounded_one_does(folder):
     def gradient(model):
         return research.losses(model, TOKENS, np.array(LENGTHS), warmup=True).indexer.sum()
