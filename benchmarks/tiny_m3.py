@@ -14,7 +14,7 @@ import time
 import jax
 
 from msa_jax import LLM, MTPDraft, SamplingParams, load_model
-from msa_jax.research.recall import CODE_DIGITS, recall_prompt
+from msa_jax.research.prompts import CODE_DIGITS, recall_prompt
 
 # The full stop shows that the model knows where a code ends.
 PARAMS = SamplingParams(max_tokens=CODE_DIGITS + 1)

@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from msa_jax.model import SparseAttention, Transformer
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
 from msa_jax.research import agreement, heads, losses
-from msa_jax.research.recall import CODE_DIGITS, recall_document
+from msa_jax.research.prompts import CODE_DIGITS, recall_document
 
 DRAFT_DEPTH = 3
 DRAFT_WEIGHT = 0.5

@@ -1,19 +1,53 @@
+"""The manual's examples run, but for those that follow a comment saying what they need."""
+
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("checkpoints/**/README.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
-def test_the_examples_run(page, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec("\n".join(examples), {})
-    assert capsys.readouterr().out
+def examples(page, language):
+    blocks = re.findall(r"(<!-- needs .*? -->\n)?```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for needs, kind, code in blocks if kind == language and not needs]
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def commands(page):
+    """The lines of the shell examples that run `msa`, or write a file for it."""
+    return [line for code in examples(page, "sh") for line in code.splitlines() if line.startswith(("msa ", "echo "))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples(page, "python")), {})
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, tmp_path, monkeypatch, msa):
+    monkeypatch.chdir(tmp_path)
+    for line in commands(page):
+        if line.startswith("echo "):
+            subprocess.run(line, shell=True, check=True)
+        else:
+            status, _, errors = msa(*shlex.split(line, comments=True)[1:])
+            assert status == 0, errors
+
+
+def test_the_plan_is_what_the_command_prints(msa):
+    command, shown = examples(ROOT / "docs" / "sharding.md", "console")[0].split("\n", 1)
+    assert msa(*command.split()[2:])[:2] == (0, shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], heading

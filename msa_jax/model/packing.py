@@ -40,6 +40,24 @@ def whole_sequences(lengths: ArrayLike, batch: int, width: int, page_size: int) 
     return pk.Spans(page_table, counts, counts, max_q_len=width)
 
 
+def checked_batch(tokens: ArrayLike, lengths: ArrayLike, config: ModelConfig) -> tuple[jax.Array, pk.Spans]:
+    """A user's right-padded ids, and their `whole_sequences`. Values are checked unless they are traced."""
+    ids = jnp.asarray(tokens)
+    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, tokens]")
+    spans = whole_sequences(lengths, ids.shape[0], ids.shape[1], config.block_size)
+    if not isinstance(packed := pack(ids, spans), jax.core.Tracer):
+        check_tokens(np.asarray(packed), config)
+    return ids, spans
+
+
+def check_tokens(tokens: np.ndarray, config: ModelConfig) -> None:
+    """JAX clamps an index that is out of range, so a bad id would silently become another token."""
+    bad = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
+    if bad.size:
+        raise ValueError(f"tokens holds the id {bad[0]}; ids must lie between 0 and {config.vocab_size - 1}")
+
+
 def pack(padded: jax.Array, spans: pk.Spans, fill: int = 0) -> jax.Array:
     """`[B, T, ...]` to `[B * T, ...]`, live rows first. The rest are `fill`, whatever the padding held."""
     request, position = spans.rows(padded.shape[0] * padded.shape[1])

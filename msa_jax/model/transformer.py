@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
@@ -21,7 +20,7 @@ from msa_jax.model.forcing import as_batch
 from msa_jax.model.linear import Linear, Vocabulary
 from msa_jax.model.mlp import MLP, MoE
 from msa_jax.model.norm import RMSNorm
-from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
+from msa_jax.model.packing import Rows, checked_batch, pack, unpack, whole_sequences
 from msa_jax.sharding import DATA, Mesh, placement
 
 
@@ -154,24 +153,19 @@ class Transformer(nnx.Module):
     def _call(
         self, tokens: ArrayLike, lengths: ArrayLike, forced: Forced | None, capture: bool, backend: pk.Backend
     ) -> tuple[jax.Array, list[Choices]]:
-        ids = jnp.asarray(tokens)
-        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, tokens]")
-        spans = whole_sequences(lengths, ids.shape[0], ids.shape[1], self.config.block_size)
-        packed = pack(ids, spans)
-        if not isinstance(packed, jax.core.Tracer):
-            check_tokens(np.asarray(packed), self.config)
+        ids, spans = checked_batch(tokens, lengths, self.config)
         layers = None if forced is None else as_batch(forced, self.config, spans.q_lens, ids.shape[1])
         if self.mesh is not None:
             return _call_on_mesh(self, ids, spans.q_lens, layers, capture, backend)
-        return self._whole(packed, spans, layers, capture, backend)
+        return self._whole(ids, spans, layers, capture, backend)
 
     def _whole(
-        self, packed: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.Backend
+        self, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.Backend
     ) -> tuple[jax.Array, list[Choices]]:
         if forced is not None:
             forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.mesh))
-        trace = self.trace(packed, self.init_cache(spans.page_table.size), spans, forced=forced, backend=backend)
+        caches = self.init_cache(spans.page_table.size)
+        trace = self.trace(pack(tokens, spans), caches, spans, forced=forced, backend=backend)
         choices = all_groups(trace.choices, self.config, self.mesh) if capture else []
         return self.logits(unpack(trace.hidden, spans)), jax.tree.map(lambda ids: unpack(ids, spans, -1), choices)
 
@@ -255,7 +249,7 @@ def _call_on_mesh(
 
     def share(state: nnx.State, tokens: jax.Array, lengths: jax.Array, forced: list[Choices] | None) -> Any:
         spans = whole_sequences(lengths, len(tokens), tokens.shape[1], config.block_size)
-        return nnx.merge(graph, state)._whole(pack(tokens, spans), spans, forced, capture, backend)
+        return nnx.merge(graph, state)._whole(tokens, spans, forced, capture, backend)
 
     def specs(path: tuple, variable: nnx.Variable) -> nnx.Variable:
         where = placement(".".join(map(str, path)), variable.get_value(), config, mesh)
@@ -265,10 +259,3 @@ def _call_on_mesh(
     run = jax.shard_map(share, mesh=mesh, in_specs=in_specs, out_specs=P(DATA), check_vma=False)
     batch = jax.tree.map(lambda x: jnp.pad(x, [(0, empty)] + [(0, 0)] * (x.ndim - 1)), (tokens, lengths, forced))
     return jax.tree.map(lambda x: x[: len(tokens)], run(state, *batch))
-
-
-def check_tokens(tokens: np.ndarray, config: ModelConfig) -> None:
-    """JAX clamps an index that is out of range, so a bad id would silently become another token."""
-    bad = tokens[(tokens < 0) | (tokens >= config.vocab_size)]
-    if bad.size:
-        raise ValueError(f"tokens holds the id {bad[0]}; ids must lie between 0 and {config.vocab_size - 1}")

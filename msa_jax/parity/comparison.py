@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.choices import Choices
-from msa_jax.model.packing import Rows, whole_sequences
-from msa_jax.model.transformer import Transformer, check_tokens
+from msa_jax.model.packing import Rows, check_tokens, whole_sequences
+from msa_jax.model.transformer import Transformer
 from msa_jax.parity import probes
 from msa_jax.parity.measures import choice_gaps, overlap, row_errors, tolerance_for
 from msa_jax.parity.recording import Recording, record

@@ -14,7 +14,7 @@ import numpy as np
 
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
-from msa_jax.model.transformer import check_tokens
+from msa_jax.model.packing import check_tokens
 from msa_jax.research.corpus import cut_sequences, read_texts
 from msa_jax.research.fitting import fit_indexer
 from msa_jax.research.graft import initial_indexer, with_indexer, with_indexers

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 import pallas_kernels as pk
 from msa_jax.model import SparseAttention, Transformer
-from msa_jax.model.packing import pack, unpack, whole_sequences
-from msa_jax.model.transformer import Trace, check_tokens
+from msa_jax.model.packing import checked_batch, pack, unpack
+from msa_jax.model.transformer import Trace
 from msa_jax.research import agreement, heads
 
 
@@ -103,11 +103,8 @@ def _checked(
         raise ValueError(f"model is a {type(model).__name__}; it must be a Transformer, as load_model returns")
     if model.mesh is not None:
         raise ValueError(f"model is spread over {model.mesh}; load it with no mesh")
-    ids = jnp.asarray(tokens)
-    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"tokens is {ids.dtype}{list(ids.shape)}; it must be integers of shape [batch, tokens]")
+    ids, spans = checked_batch(tokens, lengths, model.config)
     batch, width = ids.shape
-    spans = whole_sequences(lengths, batch, width, model.config.block_size)
     at = jnp.broadcast_to(jnp.arange(width), ids.shape) if queries is None else jnp.asarray(queries)
     if at.ndim != 2 or len(at) != batch or at.size == 0 or not jnp.issubdtype(at.dtype, jnp.integer):
         raise ValueError(f"queries is {at.dtype}{list(at.shape)}; it must be integers of shape [{batch}, at least 1]")
@@ -116,10 +113,7 @@ def _checked(
 
 
 def _trace(model: Transformer, ids: jax.Array, spans: pk.Spans, backend: pk.Backend) -> Trace:
-    packed = pack(ids, spans)
-    if not isinstance(packed, jax.core.Tracer):
-        check_tokens(np.asarray(packed), model.config)
-    return model.trace(packed, model.init_cache(spans.page_table.size), spans, backend=backend)
+    return model.trace(pack(ids, spans), model.init_cache(spans.page_table.size), spans, backend=backend)
 
 
 def _layer(

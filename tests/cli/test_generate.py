@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -8,22 +9,10 @@ import time
 import pytest
 
 from msa_jax import LLM, SamplingParams
-from msa_jax.cli import main
 from msa_jax.research import recall_prompt
 
 MSA = [sys.executable, "-c", "from msa_jax.cli import main; main()"]
 SMALL = ["--max-len", "128", "--max-batch", "1", "--chunk-size", "32", "--max-tokens", "12"]
-
-
-@pytest.fixture
-def msa(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["msa", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_no_jax():
@@ -40,12 +29,12 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(msa):
     assert json.loads(msa("generate", "-p", "[/b]", "--json", *SMALL)[1])["token_ids"] == expected.token_ids
 
 
-def test_with_no_arguments_it_hides_a_fact_and_asks_for_it(msa):
-    status, out, _ = msa("generate")
+def test_with_no_arguments_it_hides_a_fact_and_asks_for_it():
+    optimising = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # this one runs for longer than it compiles
+    out = subprocess.run([*MSA, "generate"], env=optimising, capture_output=True, text=True, check=True).stdout
     shown = dict(re.findall(r"^([\w ]+): +(.*)$", out, re.MULTILINE))
     prompt, code = recall_prompt(8192, 0)
     fact, start = re.fullmatch(r'"(.*)" at token ([\d,]+) of 8,192', shown["Hidden"]).groups()
-    assert status == 0
     assert code in fact and prompt.startswith(fact, int(start.replace(",", "")))
     assert prompt.endswith(shown["Question"].strip('"'))
     assert shown["Answer"] == f"{code!r}, which is right"

@@ -84,6 +84,8 @@ def test_dense_attention(backend, shape):
 
 
 def test_many_choices_take_several_passes_and_stretches(backend, monkeypatch):
+    if backend == "reference":
+        pytest.skip("these are the kernel's own limits")
     monkeypatch.setattr(choices, "MOST_CHOICES", 44)
     monkeypatch.setattr(backward_mgpu, "STRETCH", 17)
     batch = make_batch([30], [300], rows=35, max_q_len=35)

@@ -47,6 +47,15 @@ def test_attention_layers_lower_for_cuda(sizes, kernels):
     assert count_kernels(functools.partial(layer, backend="mosaic"), *layer_shapes(*sizes)) == kernels
 
 
+def test_the_backward_pass_lowers_for_cuda():
+    cache, qkv, index_qk, spans = layer_shapes(1, 65536, 65536, pages=512)
+
+    def loss(qkv, cache, index_qk, spans):
+        return layer(cache, qkv, index_qk, spans, backend="mosaic", dense=False)[2].sum(dtype=jnp.float32)
+
+    assert count_kernels(jax.grad(loss), qkv, cache, index_qk, spans) == 7
+
+
 @pytest.mark.parametrize("tokens", [8, 8192])
 @pytest.mark.parametrize("kind", ["bf16", "mxfp8", "nvfp4"])
 def test_experts_lower_for_cuda(kind, tokens):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from msa_jax.research.recall import CODE_DIGITS, recall_document, recall_prompt
+from msa_jax.research.prompts import CODE_DIGITS, recall_document, recall_prompt
 
 FACT = re.compile(r"The code of ([A-Z]+) is (\d+)\. ")
 QUESTION = re.compile(r"Quiz: the code of ([A-Z]+) is ")
