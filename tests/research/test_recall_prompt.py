@@ -1,5 +1,7 @@
 import hashlib
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -68,3 +70,8 @@ def test_documents_and_prompts_of_one_seed_share_no_fact():
 def test_bad_arguments_are_named(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(*arguments)
+
+
+def test_importing_the_package_is_enough_to_reach_it():
+    code = "import msa_jax; print(msa_jax.research.recall_prompt(100, 0)[1], end='')"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == recall_prompt(100, 0)[1]
