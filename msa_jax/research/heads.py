@@ -10,6 +10,7 @@ import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.attention import Attention, SparseAttention
 from msa_jax.model.norm import RMSNorm
+from pallas_kernels.front.reference import rotate
 
 
 def query_heads(attention: Attention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto") -> jax.Array:
@@ -47,6 +48,4 @@ def _prepare(heads: jax.Array, norm: RMSNorm | None, positions: jax.Array, confi
     x = heads.astype(jnp.float32)
     x = x if norm is None else norm(x)
     rope = pk.rope_table(positions.ravel(), config.rotary_dim, config.rope_theta)
-    cos, sin = jnp.split(rope.reshape(*positions.shape, 1, -1), 2, axis=-1)
-    a, b, rest = jnp.split(x, [config.rotary_dim // 2, config.rotary_dim], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(heads.dtype)
+    return rotate(x, rope.reshape(*positions.shape, 1, -1)).astype(heads.dtype)

@@ -21,6 +21,13 @@ class Gains(NamedTuple):
     index_k: jax.Array | None = None
 
 
+def rotate(x: jax.Array, rope: jax.Array) -> jax.Array:
+    """Turn the first channels of `x` by rows of a `rope_table`, which broadcast against it."""
+    cos, sin = jnp.split(rope, 2, axis=-1)
+    a, b, rest = jnp.split(x, [cos.shape[-1], rope.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+
 @jax.jit
 def append(cache: Cache, k: jax.Array, v: jax.Array, index_k: jax.Array | None, spans: Spans) -> Cache:
     request, position = live_rows(spans, len(k), cache.page_size)
@@ -46,14 +53,13 @@ def rotate_and_append(
     cache: Cache, qkv: jax.Array, index_qk: jax.Array | None, spans: Spans, rope: jax.Array, gains: Gains, eps: float
 ) -> tuple[jax.Array, jax.Array | None, Cache]:
     live = live_rows(spans, len(qkv), cache.page_size)[1][:, None, None] >= 0
-    cos, sin = jnp.split(jnp.where(live, rope[:, None], 0), 2, axis=-1)
+    rope = jnp.where(live, rope[:, None], 0)
 
     def prepare(heads: jax.Array, gain: jax.Array | None) -> jax.Array:
         x = jnp.where(live, heads, 0).astype(jnp.float32)
         if gain is not None:
             x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
-        a, b, rest = jnp.split(x, [cos.shape[-1], rope.shape[-1]], axis=-1)
-        return round_to(jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1), heads.dtype)
+        return round_to(rotate(x, rope), heads.dtype)
 
     groups = cache.num_kv_heads
     q, k, v = qkv[:, : -2 * groups], qkv[:, -2 * groups : -groups], qkv[:, -groups:]

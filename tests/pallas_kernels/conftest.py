@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+import pallas_kernels as pk
+
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("mosaic", "triton")]
 
 
@@ -21,6 +23,13 @@ def backend(request):
         if not has_triton_kernel(request.node):
             pytest.skip("this operation has no Triton kernel")
     return request.param
+
+
+@pytest.fixture
+def prefill_kernels_at_any_size():
+    pk.set_prefill_threshold(0)
+    yield
+    pk.set_prefill_threshold(None)
 
 
 # The interpreter takes seconds a call. These cases only recombine what others cover, so they wait for `-m slow`.

@@ -8,6 +8,8 @@ import pytest
 import pallas_kernels as pk
 from tests.paged import BF16, FP8, make_batch, relative_error
 
+pytestmark = pytest.mark.usefixtures("prefill_kernels_at_any_size")
+
 TOLERANCE = 5e-3
 SCALED_FP8 = dict(kv_dtype=FP8, k_scale=0.5, v_scale=3.0)
 SHAPES = {
@@ -37,13 +39,6 @@ def assert_rows_match(got, want):
     """Row by row, so that one wrong token cannot hide among right ones. Rows with nothing to see are exactly zero."""
     for got_row, want_row in zip(got, want, strict=True):
         assert relative_error(got_row, want_row) < TOLERANCE if want_row.any() else not got_row.any()
-
-
-@pytest.fixture(autouse=True)
-def prefill_kernels_at_any_size():
-    pk.set_prefill_threshold(0)
-    yield
-    pk.set_prefill_threshold(None)
 
 
 @pytest.fixture(params=["sparse", "dense"])

@@ -13,6 +13,8 @@ from pallas_kernels.attention import backward_mgpu, choices
 from pallas_kernels.timing import normal_like
 from tests.paged import BF16, FP8, make_batch, relative_error
 
+pytestmark = pytest.mark.usefixtures("prefill_kernels_at_any_size")
+
 TOLERANCE = 1e-2
 """The weights, their gradients and each block's part of a query's gradient are rounded to bfloat16."""
 SHAPES = {
@@ -63,13 +65,6 @@ def check_attention(batch, blocks, backend):
         got = np.float32(pool).reshape(-1, *want.shape[1:])
         assert relative_error(got[slots] / scale, want) < TOLERANCE
         assert not np.delete(got, slots, axis=0).any()
-
-
-@pytest.fixture(autouse=True)
-def prefill_kernels_at_any_size():
-    pk.set_prefill_threshold(0)
-    yield
-    pk.set_prefill_threshold(None)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
