@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
 from pallas_kernels import mosaic
+from pallas_kernels.attention import e4m3_mgpu as e4m3
 from pallas_kernels.attention import tiles_mgpu as steps
 from pallas_kernels.attention.merge_mgpu import merge
 from pallas_kernels.attention.policy import most_splits
@@ -21,6 +22,12 @@ from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows, live_tiles, rows_from_tiles
 
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
+
+
+class Place(NamedTuple):
+    block: jax.Array
+    """-1 where there is nothing to read."""
+    page: jax.Array
 
 
 class Work(NamedTuple):
@@ -108,39 +115,38 @@ def _attend(
     Grid: tasks of up to `size` tokens, groups. WGMMA needs 64 rows and a token has only 16 heads, so the products
     are transposed: keys are the rows and heads the columns, and no arithmetic is spent on padding. K and V each have
     one buffer, refilled as soon as it is read; the blocks that share a multiprocessor keep memory busy between them.
-    E4M3 is widened to float16: K in registers, and V through shared memory, from which WGMMA can transpose it.
+    Pages are looked up two steps ahead, so that no copy waits for the page table.
     """
     (num_tasks, size, splits), groups, fp8 = sizes, cache.num_kv_heads, cache.kv_dtype == FP8
     shape, log2_scale = (PAGE, size * HEADS), scale * cache.k_scale * mosaic.LOG2_E
-    dtype = steps.value_dtype(cache.kv_dtype)
+    dtype, v = steps.value_dtype(cache.kv_dtype), e4m3.in_pairs(cache._v) if fp8 else cache._v
 
     def kernel(
         plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, wide_smem: Ref = None, k_ready: Ref, v_ready: Ref,
+        *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, k_ready: Ref, v_ready: Ref,
     ) -> None:  # fmt: skip
         group = lax.axis_index("group")
         work = plan(plan_refs, lax.axis_index("task"), group)
         last = work.position + jnp.maximum(work.tokens - 1, 0)
 
-        def locate(i: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-            """The block and the page of step `i`. The page is -1 where there is nothing to read."""
+        def locate(i: jax.Array | int) -> Place:
             block = work.block_at(jnp.int32(i))
             wanted = (i < work.steps) & (block >= 0) & (block <= mosaic.div(last, PAGE))
-            page = table_ref[work.request, jnp.where(wanted, block, 0)]
-            return block, jnp.where(wanted & in_pool(page, cache.num_pages), page, -1)
+            return Place(jnp.where(wanted, block, -1), table_ref[work.request, jnp.where(wanted, block, 0)])
 
-        def fetch_keys(page: jax.Array) -> None:
-            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(k_ref.at[page, group], k_smem, k_ready))
+        def exists(place: Place) -> jax.Array:
+            return (place.block >= 0) & in_pool(place.page, cache.num_pages)
 
-        def fetch_values(page: jax.Array) -> None:
-            pl.when(page >= 0)(lambda: plgpu.copy_gmem_to_smem(v_ref.at[page, group], v_smem, v_ready))
+        def fetch_keys(place: Place) -> None:
+            pl.when(exists(place))(lambda: plgpu.copy_gmem_to_smem(k_ref.at[place.page, group], k_smem, k_ready))
 
-        def attend(factor: ArrayLike, block: jax.Array, next_page: jax.Array, state: tuple) -> tuple:
+        def fetch_values(place: Place) -> None:
+            pl.when(exists(place))(lambda: plgpu.copy_gmem_to_smem(v_ref.at[place.page, group], v_smem, v_ready))
+
+        def attend(factor: ArrayLike, p_smem: Ref, block: jax.Array, following: Place, state: tuple) -> tuple:
             top, totals, out = state
             plgpu.barrier_wait(k_ready)
-            logits = steps.product(
-                mosaic.load(k_smem, WGMMA).astype(dtype) if fp8 else k_smem, q_smem.transpose((1, 0))
-            )
+            logits = e4m3.logits(k_smem, q_smem) if fp8 else steps.product(k_smem, q_smem.transpose((1, 0)))
             limits = work.position - block * PAGE + mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), HEADS)
             visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
             logits = jnp.where(visible, logits * factor, -jnp.inf)
@@ -148,57 +154,55 @@ def _attend(
             weights, decay = jnp.exp2(logits - mosaic.spread(new_top, shape, 1)), jnp.exp2(top - new_top)
             # The sum over keys crosses warps, so all but its first step waits until the end.
             totals = totals * mosaic.spread(decay, totals.shape, 1) + weights[:WGMMA_ROWS] + weights[WGMMA_ROWS:]
-            p_smem.transpose((1, 0))[...] = plgpu.layout_cast(weights.astype(dtype), TRANSPOSED)
+            p_smem.transpose((1, 0))[...] = weights.astype(dtype)
             plgpu.commit_smem()
-            fetch_keys(next_page)
+            fetch_keys(following)
 
             plgpu.barrier_wait(v_ready)
-            values = wide_smem if fp8 else v_smem
-            if fp8:
-                values[...] = steps.read_page(v_smem).astype(dtype)
-                plgpu.commit_smem()
-                fetch_values(next_page)
 
             @pl.when(last - block * PAGE < PAGE - 1)
             def _() -> None:
-                steps.clear_stale_rows(values, last - block * PAGE + 1)
+                steps.clear_stale_rows(v_smem, last - block * PAGE + 1)
                 plgpu.commit_smem()
 
             out *= mosaic.spread(decay, shape, 1)
-            out = steps.accumulate(out, values.transpose((1, 0)), p_smem.transpose((1, 0)))
-            mosaic.sync_warps()  # all are done with the values and the weights
-            if not fp8:
-                fetch_values(next_page)
+            if fp8:
+                out = e4m3.add_values(out, v_smem, p_smem, interpret=interpret)
+            else:
+                out = steps.accumulate(out, v_smem.transpose((1, 0)), p_smem.transpose((1, 0)))
+            plgpu.commit_smem()  # all are done with the values
+            fetch_values(following)
             return new_top, totals, out
 
         def step(factor: ArrayLike, i: jax.Array, carry: tuple) -> tuple:
-            state, (block, page) = carry
-            next_block, next_page = locate(i + 1)
+            state, place, following = carry
+            after_that = locate(i + 2)
 
             def skip(state: tuple) -> tuple:
-                fetch_keys(next_page)
-                fetch_values(next_page)
+                fetch_keys(following)
+                fetch_values(following)
                 return state
 
-            state = lax.cond(page >= 0, functools.partial(attend, factor, block, next_page), skip, state)
-            return state, (next_block, next_page)
+            # With one buffer for the weights, the compiler would keep all its addresses in registers for good.
+            read = functools.partial(attend, factor, p_smem.at[i & 1], place.block, following)
+            return lax.cond(exists(place), read, skip, state), following, after_that
 
         @pl.when(work.tokens > 0)
         def _() -> None:
-            block, page = locate(0)
+            first, second = locate(0), locate(1)
             pairs = [(work.row + jnp.minimum(t, work.tokens - 1)) * groups + group for t in range(size)]
             queries = jnp.concatenate([steps.read_page(q_ref.at[pair]) for pair in pairs])
-            fetch_keys(page)
-            fetch_values(page)
-            q_smem[...], unit = _in_float16(queries) if fp8 else (queries, 1.0)
+            fetch_keys(first)
+            fetch_values(first)
+            q_smem[...], unit = e4m3.queries_in_float16(queries) if fp8 else (queries, 1.0)
             plgpu.commit_smem()
             zeros = mosaic.full(shape, 0, jnp.float32, WGMMA)
             state = mosaic.full(shape[1:], LOWEST, jnp.float32, COLUMNS), zeros[:WGMMA_ROWS], zeros
             body = functools.partial(step, unit * log2_scale)
-            (top, totals, out), _ = lax.fori_loop(0, work.steps, body, (state, (block, page)))
+            (top, totals, out), _, _ = lax.fori_loop(0, work.steps, body, (state, first, second))
             total = totals.sum(axis=0)
             out = plgpu.layout_cast(steps.normalise(out, total, 1, cache.v_scale), TRANSPOSED)
-            log_sum = top + jnp.log2(total)
+            out, log_sum = e4m3.interleave(out) if fp8 else out, top + jnp.log2(total)
             for t in range(size):
 
                 @pl.when(t < work.tokens)
@@ -208,28 +212,21 @@ def _attend(
                     mosaic.store(out_ref.at[slot].transpose((1, 0)), out[:, heads])
                     mosaic.store(log_sums_ref.at[slot], log_sum[heads])
 
-    return mosaic.launch(
+    out_type, words = Softmax.shapes(len(q) * splits), (len(q) * splits, HEADS, DIM // 2)
+    out, log_sums = mosaic.launch(
         kernel,
         name="msa_decode",
         grid={"task": num_tasks, "group": groups},
-        out_type=Softmax.shapes(len(q) * splits),
+        out_type=out_type._replace(out=jax.ShapeDtypeStruct(words, jnp.uint32)) if fp8 else out_type,
         scratch={
             "q_smem": mosaic.operand((size * HEADS, DIM), dtype),
-            "p_smem": mosaic.operand((size * HEADS, PAGE), dtype),
+            "p_smem": mosaic.operand((2, size * HEADS, PAGE), dtype),
             "k_smem": mosaic.operand((PAGE, DIM), cache.kv_dtype),
-            "v_smem": mosaic.operand((PAGE, DIM), cache.kv_dtype),
-            **({"wide_smem": mosaic.operand((PAGE, DIM), jnp.float16)} if fp8 else {}),
+            "v_smem": mosaic.operand(v.shape[2:], v.dtype),
             "k_ready": plgpu.Barrier(),
             "v_ready": plgpu.Barrier(),
         },
         reduces_across_warps=True,
         interpret=interpret,
-    )(plan_inputs, q, cache._k, cache._v, spans.page_table)
-
-
-def _in_float16(q: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`q` in units of a power of two that puts its largest entry near the top of float16's range, and that unit."""
-    wide = q.astype(jnp.float32)
-    exponent = jnp.maximum((lax.bitcast_convert_type(wide, jnp.int32) & 0x7F800000).max(axis=1).max(), 20 << 23)
-    unit = lax.bitcast_convert_type(exponent - (14 << 23), jnp.float32)
-    return (wide * (1 / unit)).astype(jnp.float16), unit
+    )(plan_inputs, q, cache._k, v, spans.page_table)
+    return Softmax(out.view(jnp.bfloat16), log_sums)

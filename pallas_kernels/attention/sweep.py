@@ -57,10 +57,10 @@ def shapes() -> dict[tuple[int, int], list[Point]]:
 
 
 def candidates(groups: int, tokens: int) -> list[int]:
-    """The splits that give from a quarter of a wave of blocks to three waves."""
-    wave, pairs = 2 * mosaic.multiprocessors(), groups * tokens
-    options = [s for s in (1, 2, 3, 4, 6, 8, 16) if wave / 4 <= s * pairs <= 3 * wave]
-    return (options or [1 if pairs > wave else 16]) + [TRITON] * triton_launch.launches_in_graphs()
+    """The splits that give each multiprocessor from half a block to ten."""
+    count, pairs = mosaic.multiprocessors(), groups * tokens
+    options = [s for s in (1, 2, 3, 4, 6, 8, 16) if count / 2 <= s * pairs <= 10 * count]
+    return (options or [1 if pairs > count else 16]) + [TRITON] * triton_launch.launches_in_graphs()
 
 
 def compile_shape(groups: int, tokens: int) -> dict[int, Any]:

@@ -96,7 +96,7 @@ def copy_first_rows(source: Ref, page_smem: Ref, count: jax.Array, start: jax.Ar
     @pl.loop(start, PAGE // 16)
     def _(i: jax.Array) -> None:
         rows = pl.ds(i * 16, 16)
-        kept = mosaic.iota((16, DIM), 0, mosaic.row_layout(16, vector=8)) < count - i * 16
+        kept = mosaic.iota((16, source.shape[1]), 0, mosaic.row_layout(16, vector=8)) < count - i * 16
         page_smem[rows] = jnp.where(kept, read_page(source.at[rows]), 0)
 
 

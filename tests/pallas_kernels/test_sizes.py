@@ -82,6 +82,13 @@ def test_no_temporary_is_quadratic_and_the_cache_is_written_in_place(backend):
 
 
 @pytest.mark.gpu
+def test_decode_reads_an_fp8_pool_in_place():
+    shapes = layer_shapes(8, 1, 131072, kv_dtype=FP8, pages=16384)  # K and V take 1 GiB each
+    compiled = jax.jit(functools.partial(layer, backend="mosaic"), donate_argnums=0).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**26
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("q_len", "context", "groups", "kv_dtype"), [(4, 131072, 4, FP8), (4500, 16384, 2, BF16)])
 def test_each_kernel_matches_the_reference_on_the_same_selection(q_len, context, groups, kv_dtype):
     cache, qkv, _, spans = layer_shapes(4, q_len, context, groups, kv_dtype, pages=4096)
