@@ -86,10 +86,10 @@ def choose(op: str, backend: Backend, objection: str | None, *, triton: str | No
     return backend
 
 
-def refine(backend: Backend, reason: str) -> None:
+def refine(reason: str) -> None:
     """Record what the operation's own policy made of the last choice."""
     if choices := _choices.get():
-        choices[-1] = Choice(choices[-1].op, backend, f"{choices[-1].reason}; {reason}")
+        choices[-1] = choices[-1]._replace(reason=f"{choices[-1].reason}; {reason}")
 
 
 def _best(mosaic: str | None, triton: str | None) -> tuple[Backend, str]:

@@ -19,7 +19,7 @@ def tune() -> None:
         times.update(sweep.time_shape(sweep.compile_shape(*shape), points))
     sweep.save(ladders := sweep.fit(times))
     for geometry, ladder in ladders.items():
-        rungs = (f"{'Triton' if triton else f'{splits} splits'} from {rows} rows" for rows, splits, triton in ladder)
+        rungs = (f"{splits} splits from {rows} rows" for rows, splits in ladder)
         typer.echo(f"{geometry}: {', '.join(rungs)}")
     worst = max(sweep.losses(times, ladders).values())
     typer.echo(f"At the query lengths not fitted, the choice takes at most {worst:.3f} times the best time.")

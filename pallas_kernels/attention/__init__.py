@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
-from pallas_kernels.cache import FP8, Cache, typed
+from pallas_kernels.cache import Cache, typed
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
@@ -57,14 +57,11 @@ def _attention(
     if chosen == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
     blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
-    if chosen != "triton":
-        top_k = None if blocks is None else blocks.shape[2]
-        plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
-        as_measured = backend == "auto" and cache.kv_dtype == FP8 and not triton
-        if not (plan.triton and as_measured and triton_launch.launches_in_graphs()):
-            dispatch.refine(chosen, plan.reason)
-            return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)
-        dispatch.refine("triton", f"measured faster than Mosaic for {len(q) * q.shape[1]} query-head rows")
-    from pallas_kernels.attention import sparse_triton
+    if chosen == "triton":
+        from pallas_kernels.attention import sparse_triton
 
-    return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
+        return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
+    top_k = None if blocks is None else blocks.shape[2]
+    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
+    dispatch.refine(plan.reason)
+    return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)

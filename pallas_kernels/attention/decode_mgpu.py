@@ -123,7 +123,7 @@ def _attend(
 
     def kernel(
         plan_refs: object, q_ref: Ref, k_ref: Ref, v_ref: Ref, table_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, k_ready: Ref, v_ready: Ref,
+        *, q_smem: Ref, p_smem: Ref, k_smem: Ref, v_smem: Ref, k_ready: Ref, v_ready: Ref, ballast: list[Ref],
     ) -> None:  # fmt: skip
         group = lax.axis_index("group")
         work = plan(plan_refs, lax.axis_index("task"), group)
@@ -225,6 +225,7 @@ def _attend(
             "v_smem": mosaic.operand(v.shape[2:], v.dtype),
             "k_ready": plgpu.Barrier(),
             "v_ready": plgpu.Barrier(),
+            "ballast": e4m3.ballast(num_tasks * groups, interpret=interpret) if fp8 else [],
         },
         reduces_across_warps=True,
         interpret=interpret,

@@ -23,6 +23,15 @@ from pallas_kernels.mosaic import DIM, PAGE, WGMMA, Ref
 HALF = PAGE // 2
 
 
+def ballast(blocks: int, *, interpret: bool) -> list:
+    """Unused shared memory that keeps a multiprocessor to three blocks, if a grid's last wave is fuller that way.
+
+    A thin last wave is slow, since its few blocks cannot keep memory busy.
+    """
+    three, four = (n * pl.cdiv(blocks, n * mosaic.multiprocessors(interpret)) for n in (3, 4))
+    return [plgpu.SMEM((16 * 1024,), jnp.uint8)] if 4 < three < four else []
+
+
 def queries_in_float16(q: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`q` in units of a power of two that puts its largest entry near the top of float16's range, and that unit."""
     wide = q.astype(jnp.float32)

@@ -1,6 +1,7 @@
 """Which attention kernel runs on Hopper, and over how many blocks of the grid a row is split.
 
-The choice rests on the device, the head geometry and the query-head rows: the rows of `q` times its heads.
+The choice rests on the device, the head geometry and the query-head rows: the rows of `q` times its heads. Triton's
+kernel is no candidate, as the sweep finds Mosaic's as fast or faster.
 """
 
 import functools
@@ -25,9 +26,6 @@ class Rung(NamedTuple):
     rows: int
     """The query-head rows from which it holds."""
     splits: int
-    """Mosaic's best."""
-    triton: bool
-    """Whether the Triton kernel beats that, on an FP8 cache."""
 
 
 type Ladder = list[Rung]
@@ -41,7 +39,6 @@ class Plan(NamedTuple):
     splits: int
     """0 for the prefill kernels."""
     reason: str
-    triton: bool = False
 
 
 def set_prefill_threshold(rows: int | None) -> None:
@@ -67,8 +64,8 @@ def plan(q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | Non
         return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
     if ladder and top_k == TUNED_TOP_K:
-        _, splits, triton = rung(ladder, rows)
-        return Plan(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows", triton)
+        splits = rung(ladder, rows).splits
+        return Plan(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows")
     splits = min(max(2 * mosaic.multiprocessors(interpret) // (tokens * groups), 1), top_k)  # one wave of blocks
     splits = -(-top_k // -(-top_k // splits))  # no split is left without a block
     return Plan(splits, f"decode kernel with {splits} splits, the default for {rows} query-head rows")
@@ -115,7 +112,7 @@ def read_table(path: Path) -> Table:
 
 
 def _checked(ladder: list[list[int]]) -> Ladder:
-    rungs = sorted(Rung(int(rows), int(splits), bool(triton)) for rows, splits, triton in ladder)
+    rungs = sorted(Rung(int(rows), int(splits)) for rows, splits in ladder)
     if not rungs or rungs[0].rows != 0 or any(not 1 <= rung.splits <= TUNED_TOP_K for rung in rungs):
         raise ValueError(f"{ladder} must start at 0 rows and give 1 to {TUNED_TOP_K} splits")
     return rungs

@@ -23,7 +23,7 @@ FITTED_Q_LENS, HELD_OUT_Q_LENS = (1, 2, 4, 8), (3, 5, 6, 7)
 FITTED_BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
 HELD_OUT_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 TRITON = 0
-"""Stands among the splits for the Triton kernel, which chooses its own."""
+"""Stands among the splits for the Triton kernel, which chooses its own. It is timed only to judge the fit against."""
 _HEADS, _PAGES, _REQUESTS = 16, 32768, 64
 
 
@@ -84,18 +84,17 @@ def time_shape(programs: dict[int, Any], points: list[Point]) -> Iterator[tuple[
 
 
 def fit(times: Times) -> dict[str, Ladder]:
-    """For each number of rows among the fitted query lengths, the choice that is fastest on average."""
+    """For each number of rows among the fitted query lengths, the splits that are fastest on average."""
     ladders: dict[str, Ladder] = {}
     fitted = [point for point in times if point.q_len in FITTED_Q_LENS]
     for geometry in sorted({point.geometry for point in fitted}):
         ladder, start = ladders.setdefault(geometry, []), 0
         for rows in sorted({point.rows for point in fitted if point.geometry == geometry}):
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
-            means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0]}
-            triton = means.pop(TRITON, np.inf)
-            best = min(means, key=means.__getitem__), triton < min(means.values())
-            if not ladder or ladder[-1][1:] != best:
-                ladder.append(Rung(start, *best))
+            means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0] if s != TRITON}
+            best = min(means, key=means.__getitem__)
+            if not ladder or ladder[-1].splits != best:
+                ladder.append(Rung(start, best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it
     return ladders
 
@@ -104,8 +103,8 @@ def losses(times: Times, ladders: dict[str, Ladder]) -> dict[Point, float]:
     """The choice's time over the best candidate's, at the query lengths that were not fitted."""
 
     def loss(point: Point) -> float:
-        _, splits, triton = policy.rung(ladders[point.geometry], point.rows)
-        return times[point].get(TRITON if triton else splits, np.inf) / min(times[point].values())
+        splits = policy.rung(ladders[point.geometry], point.rows).splits
+        return times[point].get(splits, np.inf) / min(times[point].values())
 
     return {point: loss(point) for point in times if point.q_len in HELD_OUT_Q_LENS}
 

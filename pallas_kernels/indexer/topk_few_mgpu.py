@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota, insert_rising
+from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota
 from pallas_kernels.mosaic import LANES, PAGE, Ref
 from pallas_kernels.spans import Tiles
 
@@ -92,12 +92,9 @@ def top_k(
             mosaic.sync_warps()
             top = lax.while_loop(lambda level: count(level) > FAN * kept, build, jnp.int32(0))
             best = lax.fori_loop(0, top + 1, lambda i, best: descend(top - i, best), list(map(jnp.int32, range(kept))))
-            chosen: list[jax.Array] = []
-            for block in best[: quota.ranked]:
-                chosen = insert_rising([*chosen, jnp.int32(NO_BLOCK)], block)
             out = mosaic.select(place < quota.init_blocks, place, visible - quota.top_k + place)
-            for i, block in enumerate(chosen):
-                out = mosaic.select(place == quota.init_blocks + i, block, out)
+            for block, rank in zip(best, _ranks(best[: quota.ranked]), strict=False):
+                out = mosaic.select(place == quota.init_blocks + rank, block, out)
             mosaic.store(out_ref.at[row, group], out)
 
     return mosaic.launch(
@@ -124,10 +121,19 @@ def _best(keys: jax.Array, nodes: jax.Array, keys_smem: Ref, ranks_smem: Ref) ->
     keys_smem[0], keys_smem[1] = keys, nodes
     mosaic.sync_warps()
     own_keys, own_nodes = (mosaic.load(keys_smem.at[i], layout.reduce(1)) for i in range(2))
-    ahead = mosaic.spread(nodes, shape, 1, layout) < mosaic.spread(own_nodes, shape, 0, layout)
-    beaten = mosaic.spread(keys, shape, 1, layout) + ahead.astype(jnp.int32) > mosaic.spread(own_keys, shape, 0, layout)
+    earlier = (mosaic.spread(nodes, shape, 1, layout) - mosaic.spread(own_nodes, shape, 0, layout)) >> 31  # -1 or 0
+    beaten = mosaic.spread(keys, shape, 1, layout) - earlier > mosaic.spread(own_keys, shape, 0, layout)
     ranks_smem[0], ranks_smem[1] = beaten.astype(jnp.int32).sum(axis=1), own_nodes
     mosaic.sync_warps()
     ranks, nodes = (mosaic.load(ranks_smem.at[i], copied) for i in range(2))
     # The hardware finds a warp's largest integer in one instruction.
     return [mosaic.select(ranks == rank, nodes, 0).max() for rank in range(len(keys) // FAN)]
+
+
+def _ranks(ids: list[jax.Array]) -> list[jax.Array]:
+    """How many of up to 32 `ids` lie below each: a lane compares one, and the hardware sums over the warp."""
+    layout = mosaic.vector_layout(32)
+    by_lane = mosaic.full((32,), NO_BLOCK, jnp.int32, layout)
+    for lane, block in enumerate(ids):
+        by_lane = mosaic.select(mosaic.iota((32,), 0, layout) == lane, block, by_lane)
+    return [(by_lane < block).astype(jnp.int32).sum() for block in ids]

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import attention, dispatch, triton_launch
-from pallas_kernels.attention import attend_mgpu, policy, sweep
-from tests.paged import BF16, FP8, make_batch
+from pallas_kernels.attention import policy, sweep
+from tests.paged import make_batch
 
 
 @pytest.fixture(autouse=True)
@@ -68,16 +67,14 @@ def test_a_fitted_table_is_saved_and_used():
 
     measured = {point: times(point) for points in sweep.shapes().values() for point in points}
     ladders = sweep.fit(measured)
-    assert ladders == {
-        geometry: [(0, 4, False), (257, 2, False), (4097, 2, True)] for geometry in ("16/1", "32/2", "64/4")
-    }
-    assert max(sweep.losses(measured, ladders).values()) == 9 / 8
+    assert ladders == {geometry: [(0, 4), (257, 2)] for geometry in ("16/1", "32/2", "64/4")}
+    assert set(sweep.losses(measured, ladders).values()) == {1, 9 / 8, 8 / 7, 10 / 7}
 
     policy.table_path().parent.mkdir()
-    policy.table_path().write_text(json.dumps({"format_version": 1, "devices": {"other": {"16/1": [[0, 3, False]]}}}))
+    policy.table_path().write_text(json.dumps({"format_version": 1, "devices": {"other": {"16/1": [[0, 3]]}}}))
     sweep.save(ladders)
     assert [splits(4), splits(5), splits(16, heads=16), splits(17, heads=16)] == [4, 2, 4, 2]
-    assert policy.measured()["other"] == {"16/1": [(0, 3, False)]}
+    assert policy.measured()["other"] == {"16/1": [(0, 3)]}
     assert "default" in policy.plan((4, 48, 128), 3, 1, 16).reason
 
 
@@ -86,7 +83,7 @@ def test_the_shipped_table_covers_the_three_geometries():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "{}", '{"format_version": 2}', '{"format_version": 1, "devices": {"x": {"16/1": [[0, 0, 0]]}}}']
+    "text", ["", "{}", '{"format_version": 2}', '{"format_version": 1, "devices": {"x": {"16/1": [[0, 0]]}}}']
 )
 def test_a_damaged_table_is_named(text):
     policy.table_path().parent.mkdir()
@@ -105,31 +102,6 @@ def test_choices_are_explained():
     assert str(choices[1]) == "sparse_attention: reference (asked for by name)"
     with pytest.raises(ValueError, match="backend is 'cuda'; it must be one of auto"):
         pk.sparse_attention(*arguments, backend="cuda")
-
-
-@pytest.mark.parametrize(
-    ("backend", "kv_dtype", "available", "chosen"),
-    [
-        ("auto", FP8, True, "triton"),
-        ("auto", FP8, False, "mosaic"),
-        ("auto", BF16, True, "mosaic"),
-        ("mosaic", FP8, True, "mosaic"),
-    ],
-)
-def test_triton_runs_on_hopper_only_where_it_measured_faster(monkeypatch, backend, kv_dtype, available, chosen):
-    ran = []
-    for name, module in (
-        ("mosaic", attend_mgpu),
-        ("triton", pytest.importorskip(attention.__name__ + ".sparse_triton")),
-    ):
-        monkeypatch.setattr(module, "attention", lambda q, *_, name=name, **options: ran.append(name) or q)
-    monkeypatch.setattr(dispatch, "compute_capability", lambda: (9, 0))
-    monkeypatch.setattr(triton_launch, "launches_in_graphs", lambda: available)
-    sweep.save({"16/1": [policy.Rung(0, 4, True)]})
-    cache, spans = pk.init_cache(1, 1, kv_dtype=kv_dtype), pk.Spans([[0]], [1], [1], 1)
-    with pk.explain() as choices:
-        pk.sparse_attention(np.ones((1, 16, 128), BF16), cache, np.zeros((1, 1, 16), np.int32), spans, backend=backend)
-    assert ran == [choices[0].backend] == [chosen]
 
 
 @pytest.mark.gpu
