@@ -6,11 +6,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
-from msa_jax import SamplingParams, load_model
+from msa_jax import SamplingParams, load_model, research
 from msa_jax.jobs.inputs import survey
 from msa_jax.jobs.results import Results
 from msa_jax.jobs.run import run_job
+from msa_jax.weights.parameters import parameters
+from pallas_kernels.attention import policy
 from tests.engines import small_llm
 
 HERE = Path(__file__).parent
@@ -27,3 +30,17 @@ def test_a_saved_model_resumes_a_job(tmp_path):
     assert (old["line"], new["line"]) == (1, 2)
     assert new["token_ids"] == old["token_ids"]  # both lines hold the same prompt
     np.testing.assert_allclose(new["logprobs"], old["logprobs"], atol=1e-4)
+
+
+def test_a_conversion_resumes_after_its_first_layer(tmp_path):
+    folder, lines = shutil.copytree(HERE / "conversion", tmp_path / "conversion"), []
+    settings = {"length": 32, "sequences": 2, "steps": 4, "queries": 8, "top_k": 3, "block_size": 4, "index_dim": 8}
+    research.sparsify(HERE / "dense", folder, HERE / "text.txt", **settings, report=lines.append)
+    assert [line.split(":")[0] for line in lines] == ["Resuming on 2 sequences of 32 tokens", "Layer 2 of 2"]
+    trained = safetensors.numpy.load_file(HERE / "conversion/sparsify-work/indexer-0")
+    saved = parameters(load_model(folder))["layers.0.attention.index_qk.weight"]
+    np.testing.assert_array_equal(saved, trained["index_qk"])
+
+
+def test_a_dispatch_table_is_read():
+    assert policy.read_table(HERE / "dispatch.json") == {"NVIDIA H200": {"64/4": [(0, 16), (129, 8), (3585, 1)]}}
