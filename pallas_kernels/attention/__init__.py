@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
-from pallas_kernels.cache import Cache, typed
+from pallas_kernels.cache import FP8, Cache, typed
 from pallas_kernels.checks import check_array
 from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
@@ -61,7 +61,7 @@ def _attention(
         from pallas_kernels.attention import sparse_triton
 
         return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
-    top_k = None if blocks is None else blocks.shape[2]
-    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, interpret=interpret)
+    top_k, fp8 = None if blocks is None else blocks.shape[2], cache.kv_dtype == FP8
+    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, fp8=fp8, interpret=interpret)
     dispatch.refine(plan.reason)
     return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)

@@ -18,6 +18,8 @@ from pallas_kernels.checks import check_at_least
 FORMAT_VERSION = 1
 PREFILL_ROWS = 16384
 """From this many query-head rows on, sharing pages among a prompt's tokens repays the cost of sorting them."""
+FP8_PREFILL_ROWS = 49152
+"""The same for an FP8 cache, whose pages the decode kernel reads about twice as fast."""
 TUNED_TOP_K = 16
 SHIPPED_TABLE = Path(__file__).with_name("dispatch.json")
 
@@ -53,13 +55,17 @@ def set_prefill_threshold(rows: int | None) -> None:
     _override = rows
 
 
-def plan(q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | None, *, interpret: bool = False) -> Plan:
+def plan(
+    q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | None, *, fp8: bool, interpret: bool = False
+) -> Plan:
     """`top_k` is None for dense attention."""
     tokens, heads, _ = q_shape
     if top_k is None:
         decode = max_q_len <= 8
         return Plan(int(decode), f"{'decode' if decode else 'prefill'} kernel, as max_q_len is {max_q_len}")
     rows, threshold = tokens * heads, _environment_threshold() if _override is None else _override
+    if threshold is None:
+        threshold = FP8_PREFILL_ROWS if fp8 else PREFILL_ROWS
     if max_q_len > 32 and rows >= threshold:
         return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
@@ -119,8 +125,10 @@ def _checked(ladder: list[list[int]]) -> Ladder:
 
 
 @functools.cache
-def _environment_threshold() -> int:
-    text = os.environ.get("MSA_PREFILL_THRESHOLD", "").strip() or str(PREFILL_ROWS)
+def _environment_threshold() -> int | None:
+    text = os.environ.get("MSA_PREFILL_THRESHOLD", "").strip()
+    if not text:
+        return None
     if not text.isdecimal():
         raise ValueError(f"MSA_PREFILL_THRESHOLD is {text!r}; it must be a whole number of query-head rows")
     return int(text)

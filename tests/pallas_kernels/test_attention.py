@@ -72,7 +72,7 @@ def test_sparse_prefill_past_4096_tokens(backend, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["mosaic", "triton", "auto"])
-@pytest.mark.parametrize("rows", [16, 64, 128])
+@pytest.mark.parametrize("rows", [16, 64, 128, 160])
 def test_a_bucket_at_any_fill(backend, rows):
     """The fewer rows are live, the further each is split."""
     if backend == "triton":

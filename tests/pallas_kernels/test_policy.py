@@ -24,14 +24,20 @@ def forget():
     pk.set_prefill_threshold(None)
 
 
-def splits(tokens, max_q_len=1, heads=64, top_k=16):
-    return policy.plan((tokens, heads, 128), heads // 16, max_q_len, top_k).splits
+def splits(tokens, max_q_len=1, heads=64, top_k=16, fp8=False):
+    return policy.plan((tokens, heads, 128), heads // 16, max_q_len, top_k, fp8=fp8).splits
 
 
 def test_the_choice_follows_query_head_rows_and_not_the_batch():
     assert splits(32, max_q_len=1) == splits(32, max_q_len=8) != splits(1)
     assert splits(256, max_q_len=256) == 0 != splits(256, max_q_len=256, heads=16)
     assert splits(1024, max_q_len=256, heads=16) == 0 != splits(1024, max_q_len=32)
+
+
+def test_an_fp8_cache_changes_kernel_later_unless_told_otherwise():
+    assert splits(512, 512) == splits(1024, 1024, fp8=True) == 0 != splits(512, 512, fp8=True)
+    pk.set_prefill_threshold(0)
+    assert splits(40, 40, fp8=True) == 0
 
 
 @pytest.mark.parametrize("top_k", [1, 5, 16, 31])
@@ -75,7 +81,7 @@ def test_a_fitted_table_is_saved_and_used():
     sweep.save(ladders)
     assert [splits(4), splits(5), splits(16, heads=16), splits(17, heads=16)] == [4, 2, 4, 2]
     assert policy.measured()["other"] == {"16/1": [(0, 3)]}
-    assert "default" in policy.plan((4, 48, 128), 3, 1, 16).reason
+    assert "default" in policy.plan((4, 48, 128), 3, 1, 16, fp8=False).reason
 
 
 def test_the_shipped_table_covers_the_three_geometries():
