@@ -4,7 +4,7 @@ import typer
 
 
 def tune() -> None:
-    """Time the sparse decode kernels on this GPU, and save the table that the dispatch policy reads."""
+    """Time the sparse decode kernel's splits on this GPU, and save the table that the dispatch policy reads."""
     from rich.console import Console
     from rich.progress import track
 

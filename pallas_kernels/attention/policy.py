@@ -1,7 +1,7 @@
 """Which attention kernel runs on Hopper, and over how many blocks of the grid a row is split.
 
 The choice rests on the device, the head geometry and the query-head rows: the rows of `q` times its heads. Triton's
-kernel is no candidate, as the sweep finds Mosaic's as fast or faster.
+kernel is no candidate, as the sweep never finds it more than a few percent faster.
 """
 
 import functools
