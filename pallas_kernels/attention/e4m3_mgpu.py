@@ -26,8 +26,9 @@ HALF = PAGE // 2
 def ballast(blocks: int, *, interpret: bool) -> list:
     """Unused shared memory that keeps a multiprocessor to three blocks, if a grid's last wave is fuller that way.
 
-    A thin last wave is slow, since its few blocks cannot keep memory busy.
+    A thin last wave is slow, since its few blocks cannot keep memory busy. A grid of one wave is left alone.
     """
+    # The blocks that a multiprocessor has room for, over all the waves that the grid needs.
     three, four = (n * pl.cdiv(blocks, n * mosaic.multiprocessors(interpret)) for n in (3, 4))
     return [plgpu.SMEM((16 * 1024,), jnp.uint8)] if 4 < three < four else []
 

@@ -1,6 +1,5 @@
 """The order of blocks, which every back end keeps to."""
 
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -28,9 +27,3 @@ def ordered(scores: jax.Array) -> jax.Array:
     """Int32 keys that rank as the scores do, with NaN as -inf and -0 as +0."""
     bits = lax.bitcast_convert_type(jnp.where(scores == scores, scores, -jnp.inf), jnp.int32)
     return jnp.where(bits < 0, UNRANKED - bits, bits)
-
-
-def insert_rising(ids: list[jax.Array], new: jax.Array) -> list[jax.Array]:
-    """Insert into a rising list, whose last entry falls off."""
-    inserted = [jnp.minimum(ids[0], new)]
-    return inserted + [jnp.maximum(before, jnp.minimum(own, new)) for before, own in itertools.pairwise(ids)]

@@ -1,5 +1,7 @@
 """Exact top-k for many rows. Mosaic has no sort, so it takes the maximum again and again, the lowest id first."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota, insert_rising
+from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota
 from pallas_kernels.mosaic import LANES, PAGE, Ref
 from pallas_kernels.spans import Tiles, rows_from_tiles
 
@@ -72,7 +74,7 @@ def top_k(
         empty = [mosaic.full((LANES,), UNRANKED, jnp.int32, lane_layout)] * quota.ranked
         chosen: list[jax.Array] = []
         for block in lax.fori_loop(0, chunks, search, (empty, empty))[1]:
-            chosen = insert_rising([*chosen, jnp.full_like(block, NO_BLOCK)], block)
+            chosen = _insert_rising([*chosen, jnp.full_like(block, NO_BLOCK)], block)
         local = [visible - quota.local_blocks + i for i in range(quota.local_blocks)]
         for place, block in enumerate([*range(quota.init_blocks), *chosen, *local]):
             every_block = mosaic.select(place < visible, place, -1)
@@ -103,3 +105,9 @@ def _insert_falling(keys: list[jax.Array], ids: list[jax.Array], key: jax.Array,
         return [mosaic.select(moves, a, b) for moves, a, b in zip(beats, incoming, values, strict=True)]
 
     return shifted(keys, key), shifted(ids, block)
+
+
+def _insert_rising(ids: list[jax.Array], new: jax.Array) -> list[jax.Array]:
+    """Insert into a rising list, whose last entry falls off."""
+    inserted = [jnp.minimum(ids[0], new)]
+    return inserted + [jnp.maximum(before, jnp.minimum(own, new)) for before, own in itertools.pairwise(ids)]
