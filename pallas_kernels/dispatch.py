@@ -86,10 +86,10 @@ def choose(op: str, backend: Backend, objection: str | None, *, triton: str | No
     return backend
 
 
-def refine(reason: str) -> None:
-    """Record what the operation's own policy made of the last choice."""
+def add_reason(detail: str) -> None:
+    """Say more of the last choice."""
     if choices := _choices.get():
-        choices[-1] = choices[-1]._replace(reason=f"{choices[-1].reason}; {reason}")
+        choices[-1] = choices[-1]._replace(reason=f"{choices[-1].reason}; {detail}")
 
 
 def _best(mosaic: str | None, triton: str | None) -> tuple[Backend, str]:

@@ -52,16 +52,17 @@ def _attention(
     scale = cache.head_dim**-0.5 if scale is None else float(scale)
     if not 0 < scale < math.inf:
         raise ValueError(f"{op}: scale is {scale}; it must be positive and finite")
-    triton, interpret = triton_launch.attention_objection(q, cache, blocks), backend == "interpret"
-    chosen = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
-    if chosen == "reference":
+    triton = triton_launch.attention_objection(q, cache, blocks)
+    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
+    if backend == "reference":
         return reference.attention(q, cache, blocks, spans, scale=scale)
     blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
-    if chosen == "triton":
+    if backend == "triton":
         from pallas_kernels.attention import sparse_triton
 
         return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
-    top_k, fp8 = None if blocks is None else blocks.shape[2], cache.kv_dtype == FP8
+    top_k = None if blocks is None else blocks.shape[2]
+    fp8, interpret = cache.kv_dtype == FP8, backend == "interpret"
     plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, fp8=fp8, interpret=interpret)
-    dispatch.refine(plan.reason)
+    dispatch.add_reason(plan.reason)
     return attend_mgpu.attention(q, cache, blocks, spans, scale=scale, splits=plan.splits, interpret=interpret)

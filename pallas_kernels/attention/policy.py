@@ -23,14 +23,8 @@ FP8_PREFILL_ROWS = 49152
 TUNED_TOP_K = 16
 SHIPPED_TABLE = Path(__file__).with_name("dispatch.json")
 
-
-class Rung(NamedTuple):
-    rows: int
-    """The query-head rows from which it holds."""
-    splits: int
-
-
-type Ladder = list[Rung]
+type Ladder = list[tuple[int, int]]
+"""Rising query-head rows, each with the splits to use from there on."""
 type Table = dict[str, dict[str, Ladder]]
 """By device kind, then by geometry, as in "64/4"."""
 
@@ -70,7 +64,7 @@ def plan(
         return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
     if ladder and top_k == TUNED_TOP_K:
-        splits = rung(ladder, rows).splits
+        splits = rung(ladder, rows)
         return Plan(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows")
     splits = min(max(2 * mosaic.multiprocessors(interpret) // (tokens * groups), 1), top_k)  # one wave of blocks
     splits = -(-top_k // -(-top_k // splits))  # no split is left without a block
@@ -85,8 +79,8 @@ def most_splits(splits: int, pairs: int, top_k: int, *, interpret: bool = False)
     return 1 if splits == 1 and pairs > 2 * mosaic.multiprocessors(interpret) else min(4 * splits, top_k)
 
 
-def rung(ladder: Ladder, rows: int) -> Rung:
-    return next(rung for rung in reversed(ladder) if rung.rows <= rows)
+def rung(ladder: Ladder, rows: int) -> int:
+    return next(splits for start, splits in reversed(ladder) if start <= rows)
 
 
 def table_path() -> Path:
@@ -118,8 +112,8 @@ def read_table(path: Path) -> Table:
 
 
 def _checked(ladder: list[list[int]]) -> Ladder:
-    rungs = sorted(Rung(int(rows), int(splits)) for rows, splits in ladder)
-    if not rungs or rungs[0].rows != 0 or any(not 1 <= rung.splits <= TUNED_TOP_K for rung in rungs):
+    rungs = sorted((int(start), int(splits)) for start, splits in ladder)
+    if not rungs or rungs[0][0] != 0 or any(not 1 <= splits <= TUNED_TOP_K for _, splits in rungs):
         raise ValueError(f"{ladder} must start at 0 rows and give 1 to {TUNED_TOP_K} splits")
     return rungs
 

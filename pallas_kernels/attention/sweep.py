@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_kernels import mosaic, timing, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, sparse_attention
-from pallas_kernels.attention.policy import TUNED_TOP_K, Ladder, Rung
+from pallas_kernels.attention.policy import TUNED_TOP_K, Ladder
 from pallas_kernels.cache import FP8, Cache, init_cache
 from pallas_kernels.mosaic import DIM, PAGE
 from pallas_kernels.spans import Spans
@@ -93,8 +93,8 @@ def fit(times: Times) -> dict[str, Ladder]:
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
             means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0] if s != TRITON}
             best = min(means, key=means.__getitem__)
-            if not ladder or ladder[-1].splits != best:
-                ladder.append(Rung(start, best))
+            if not ladder or ladder[-1][1] != best:
+                ladder.append((start, best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it
     return ladders
 
@@ -103,7 +103,7 @@ def losses(times: Times, ladders: dict[str, Ladder]) -> dict[Point, float]:
     """The choice's time over the best candidate's, at the query lengths that were not fitted."""
 
     def loss(point: Point) -> float:
-        splits = policy.rung(ladders[point.geometry], point.rows).splits
+        splits = policy.rung(ladders[point.geometry], point.rows)
         return times[point].get(splits, np.inf) / min(times[point].values())
 
     return {point: loss(point) for point in times if point.q_len in HELD_OUT_Q_LENS}
