@@ -33,6 +33,9 @@ class _Compiled(Exception):
 
 def share(command: str) -> Callable[[], dict]:
     """Compiles `msa bench COMMAND`, and returns the function that runs it."""
+    from msa_jax.cli.memory import claim_memory
+
+    claim_memory()  # The rehearsal starts JAX before the command can.
     _rehearse(command)
     return functools.partial(_measure, command)
 

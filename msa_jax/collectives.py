@@ -49,7 +49,8 @@ def sum_shares(x: jax.Array, mesh: Mesh | None) -> jax.Array:
 def gather(x: jax.Array, mesh: Mesh | None, axis: str, dim: int = 0, *, ids_below: int | None = None) -> jax.Array:
     """Every rank's `x`, joined along `dim`.
 
-    A share makes up the other ranks' parts from its own. Where they are ids, `ids_below` lets it make them differ.
+    A share makes up the other ranks' parts from its own. Where they are ids, `ids_below` lets it make them differ:
+    equal tokens, like equal experts, would leave it less to read than a real device has.
     """
     count, dim = axis_size(mesh, axis), dim % x.ndim
     if count == 1:

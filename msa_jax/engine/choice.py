@@ -66,8 +66,9 @@ def choose(
     if len(logits) < num_requests:
         run = rank(head.mesh, MODEL) * len(logits) + jnp.arange(len(logits))
         own = jax.tree.map(lambda x: _take(x, run), own)
-    sampled = _sample(logits, *own, rules)
-    tokens, logprobs = jax.tree.map(lambda x: gather(x, head.mesh, MODEL)[:num_requests], sampled)
+    tokens, logprobs = _sample(logits, *own, rules)
+    tokens = gather(tokens, head.mesh, MODEL, ids_below=head.size)[:num_requests]
+    logprobs = jax.tree.map(lambda x: gather(x, head.mesh, MODEL)[:num_requests], logprobs)
     accepted = count_accepted(candidates.drafts, tokens)
     if rules is not None:
         counted = jax.vmap(rules.count)(_rows_at(rules, candidates.seat), tokens, accepted + 1)

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import types
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import whole_model
+from msa_jax import SamplingParams
 from msa_jax.bench import floor, loads
 from msa_jax.bench.cases import summed_by_kernel
 from msa_jax.bench.random_model import Size, random_model
@@ -17,7 +19,7 @@ from msa_jax.weights import load_config
 from msa_jax.weights.formats import Formats
 from msa_jax.weights.parameters import abstract_model
 from tests.checkpoints import write_m3
-from tests.engines import CONFIG
+from tests.engines import CONFIG, small_llm
 
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 16, "index_dim": 16, "block_size": 8}
 SIZES |= {"dense_intermediate_size": 128, "shared_intermediate_size": 128, "top_k": 3}
@@ -56,7 +58,12 @@ def test_a_rehearsal_compiles_the_very_programs_that_are_then_timed(config_only,
     def compiled():
         return sum("XLA compilation of jit(call)" in message for message in caplog.messages)
 
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.92")  # The command would leave it set.
+    def rehearse(command, rehearse=whole_model._rehearse):
+        assert os.environ["XLA_CLIENT_MEM_FRACTION"] == "0.92"  # JAX reads it only as it starts.
+        rehearse(command)
+
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.endswith("_MEM_FRACTION")})
+    monkeypatch.setattr(whole_model, "_rehearse", rehearse)
     sizes = "--layers 1 --requests 1 --context 20 --prefill 0 --chunk-size 16 --num-pages 20"
     caplog.set_level("DEBUG", "jax._src.dispatch")
     measure = whole_model.share(f"{config_only} --mesh 1x8 --weights plain {sizes}")
@@ -91,6 +98,14 @@ def test_random_weights_spread_tokens_evenly_over_the_experts():
     logits, choices = jax.jit(lambda model: model.capture(tokens, np.array([128, 128])))(model)
     assert 0.5 < np.std(logits) < 2
     assert np.bincount(np.ravel(choices[1].experts), minlength=8).min() > 0.6 * 256 * 2 / 8
+
+
+def test_a_share_samples_few_of_the_requests_and_still_gives_each_a_token_of_its_own(no_decode_programs):
+    """Requests with one token would choose the same experts, and the step would read far less than a real one."""
+    model, _ = random_model(CONFIG.first_layers(1), Formats().of, Share(1, 2), "float32", None)
+    prompts, params = [[5], [6], [7], [8]], SamplingParams(temperature=1.0, max_tokens=3, ignore_eos=True, seed=0)
+    answers = small_llm(model, max_batch=4).generate(prompts, params)
+    assert len({tuple(answer.token_ids) for answer in answers}) == 4
 
 
 def test_the_floor_counts_the_experts_that_are_reached_and_the_pages_that_are_read():
