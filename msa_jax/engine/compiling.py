@@ -15,9 +15,13 @@ from jax.experimental.compilation_cache import compilation_cache
 # Products go to cuBLAS: searching Triton tilings for each would take most of a bucket's compilation.
 GPU_COMPILER_OPTIONS = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_triton_gemm": False}
 _GRAPH_KINDS = "xla_gpu_enable_command_buffer"
-# XLA assumes 80% of the card, whatever JAX was given. Past that it recomputes values, though weights and pages are what
-# fill it: a step gains some 20 launches, and needs as much memory as before.
-_STEP_OPTIONS = GPU_COMPILER_OPTIONS | {"xla_disable_hlo_passes": "rematerialization"}
+_STEP_OPTIONS = GPU_COMPILER_OPTIONS | {
+    # XLA assumes 80% of the card, whatever JAX was given. Past that it recomputes values, though weights and pages are
+    # what fill it: a step gains some 20 launches, and needs as much memory as before.
+    "xla_disable_hlo_passes": "rematerialization",
+    # What is left to XLA's own kernels is small, and trying variants of each would take some ten seconds a bucket.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
 
 
 def gpu_compiler_options(num_devices: int) -> dict[str, Any]:
