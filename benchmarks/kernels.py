@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.cases import CASES, NUMBERED, K
 from benchmarks.product_cases import PRODUCTS
-from benchmarks.whole_model import COMMANDS
+from benchmarks.whole_model import COMMANDS, FIXED_SPLITS
 
 RESULTS = Path(__file__).with_name("h100.json")
 
@@ -31,6 +31,7 @@ def _start(module: str, function: str, *arguments: object) -> Callable[[], dict]
 
 def jobs() -> dict[str, harness.Job]:
     found: dict[str, tuple] = {f"model:{name}": ("whole_model", "share", text) for name, text in COMMANDS.items()}
+    found |= {f"splits:{count}": ("whole_model", "with_fixed_splits", count) for count in FIXED_SPLITS}
     found |= {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
     if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
         found |= {f"peers:{name}": ("peers", "sparse", name) for name in CASES}

@@ -20,11 +20,12 @@ COMMANDS = {
     "nvfp4 1x8": f"{_NVFP4} --mesh 1x8 --num-pages 4400 --profile",
     "mxfp8 1x8": f"{_MXFP8} --mesh 1x8 --num-pages 4400 --profile --sampling greedy,top-p",
     "mxfp8 draft": f"{_MXFP8} --mesh 1x8 --num-pages 400 --requests 1 --prefill 0 --draft mtp --draft-tokens 3",
-    "mxfp8 clients": f"{_MXFP8} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64",
     "mxfp8 512K": f"{_MXFP8} --mesh 1x8 --num-pages 4200 --requests 1 --context 524288 --prefill 0 --chunk-size 128",
+    "nvfp4 clients": f"{_NVFP4} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64 --warmup",
     "nvfp4 2x4": f"{_NVFP4} --mesh 2x4 --num-pages 4400",
     "nvfp4 1x4": f"{_NVFP4} --mesh 1x4 --num-pages 1200 --requests 1,16",
 }
+FIXED_SPLITS = (1, 2, 4, 8, 16)
 
 
 class _Compiled(Exception):
@@ -38,6 +39,14 @@ def share(command: str) -> Callable[[], dict]:
     claim_memory()  # The rehearsal starts JAX before the command can.
     _rehearse(command)
     return functools.partial(_measure, command)
+
+
+def with_fixed_splits(splits: int) -> Callable[[], dict]:
+    """The decoding of "nvfp4 1x8", with one choice in the place of the dispatch table."""
+    from pallas_kernels.attention import policy
+
+    mock.patch.object(policy, "rung", return_value=splits).start()
+    return share(f"{_NVFP4} --mesh 1x8 --num-pages 4400 --prefill 0 --chunk-size 128")
 
 
 def _measure(command: str) -> dict:
