@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic.gpu import profiler
 
 import pallas_kernels as pk
 from benchmarks.ours import BF16, FP8, Measure, Shape
@@ -56,9 +57,19 @@ def products(name: str) -> Measure:
         for count, run in runs.items():
             time = microseconds(functools.partial(run, normal_like(shapes[count]), weights))
             figures[str(count)] = round(time / case.copies, 1)
+        if not case.shape:  # Last, since the profiler slows launches.
+            for count, run in runs.items():
+                time = two_products(run, normal_like(shapes[count]), weights)
+                figures[f"{count} alone"] = round(time / case.copies, 1)
         return figures
 
     return measure
+
+
+def two_products(run: Any, *inputs: Any) -> float:
+    """The microseconds of a run that are in the experts' products, by the GPU's clock: the median of 7."""
+    _, runs = profiler.Cupti(finalize=False).measure(run, aggregate=False, iterations=7)(*inputs)
+    return 1e3 * float(np.median([sum(ms for name, ms in launches if "msa_experts" in name) for launches in runs]))
 
 
 def placement(format: str, cut: bool) -> Measure:
