@@ -1,19 +1,42 @@
 """Writes the tables and the plot of docs/performance.md from the results of `benchmarks.kernels`."""
 
+import collections
 import itertools
 import json
 import re
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.cases import CASES, NUMBERED, Case
 from benchmarks.kernels import RESULTS
 from benchmarks.product_cases import PRODUCTS, TOKENS
+from benchmarks.whole_model import FIXED_SPLITS
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-type Results = dict[str, dict[str, float | None]]
+type Results = dict[str, dict[str, Any]]
+
+STEPS = {"decode 1": "Decode, 1 request", "decode 16": "16", "decode 64": "64", "prefill 8192": "Prefill, 8,192 tokens"}
+SHARES = {
+    "NVFP4, 1×8": ("nvfp4 1x8", "greedy"),
+    "MXFP8, 1×8": ("mxfp8 1x8", "greedy"),
+    "MXFP8, 1×8, top-p": ("mxfp8 1x8", "top-p"),
+    "MXFP8, 1×8, a draft of 3 tokens": ("mxfp8 draft", "greedy"),
+    "MXFP8, 1×8, a context of 512K": ("mxfp8 512K", "greedy"),
+    "NVFP4, 2×4": ("nvfp4 2x4", "greedy"),
+    "NVFP4, 1×4": ("nvfp4 1x4", "greedy"),
+}
+PARTS = {
+    "The experts' two products, the shared one included": "msa_experts",
+    "Projections and the head": "msa_linear|msa_widen|nvjet",
+    "Routing and combining": "msa_route|msa_choose|msa_combine",
+    "Norms": "msa_add_and_norm",
+    "The front, selection and attention": "msa_",
+    "XLA's own kernels": "",
+}
+"""A kernel belongs to the first part whose pattern its name starts with."""
 
 
 def vllm(results: Results, name: str, kind: str = "fp8") -> float:
@@ -54,6 +77,44 @@ def shape(case: Case) -> str:
     others = f" and {len(case.contexts) - 1} short" if min(case.contexts) < longest else ""
     heads = f", {case.heads} heads" if case.groups == 1 else ""
     return f"{1 if others else len(case.contexts)} × {case.q_len:,}, {context}{others}{heads}"
+
+
+def steps(report: dict, sampler: str = "greedy") -> list[dict | None]:
+    """The cases of one `msa bench`, in the order of `STEPS`. A prompt is always timed greedily."""
+    by_name = {case["name"]: case for case in report["cases"]}
+    return [by_name.get(f"{step} {sampler}".replace("8192 greedy", "8192")) for step in STEPS]
+
+
+def milliseconds(x: float) -> str:
+    return f"{x:.2f}" if x < 10 else number(x)
+
+
+def whole_model(results: Results) -> str:
+    def cell(case: dict) -> str:
+        return "**{}** / {} / {}".format(*(milliseconds(case[key]) for key in ("ms", "kernel_ms", "floor_ms")))
+
+    rows = [
+        [label, *(cell(case) if case else "" for case in steps(results[f"model:{job}"], sampler))]
+        for label, (job, sampler) in SHARES.items()
+    ]
+    return table(["ms: **a step** / in kernels / floor", *STEPS.values()], rows)
+
+
+def profile(results: Results) -> str:
+    cases, sums = steps(results["model:mxfp8 1x8"]), collections.defaultdict(lambda: [0.0] * len(STEPS))
+    for column, case in enumerate(cases):
+        for kernel in case["kernels"]:
+            part = next(part for part, pattern in PARTS.items() if re.match(pattern, kernel["name"]))
+            sums[part][column] += kernel["ms"]
+    rows = [[part, *map(milliseconds, sums[part])] for part in PARTS]
+    rows.append(["Launches", *(f"{case['launches']:,.0f}" for case in cases)])
+    return table(["MXFP8, 1×8, ms", *STEPS.values()], rows)
+
+
+def fixed_splits(results: Results) -> str:
+    jobs = {"The table's": "model:nvfp4 1x8"} | {f"Always {count}": f"splits:{count}" for count in FIXED_SPLITS}
+    rows = [[label, *(f"{case['kernel_ms']:.2f}" for case in steps(results[job])[:3])] for label, job in jobs.items()]
+    return table(["Splits", *list(STEPS.values())[:3]], rows)
 
 
 def main_table(results: Results) -> str:
@@ -104,10 +165,13 @@ def side_by_side(results: Results, jobs: tuple[str, str], key: str) -> str:
 
 
 def products(results: Results) -> str:
-    rows = [
-        [name, *(side_by_side(results, (f"products:{name}", f"humming:{name}"), str(tokens)) for tokens in TOKENS)]
-        for name in PRODUCTS
-    ]
+    rows = []
+    for name, case in PRODUCTS.items():
+        jobs = f"products:{name}", f"humming:{name}"
+        rows.append([name, *(side_by_side(results, jobs, str(tokens)) for tokens in TOKENS)])
+        if not case.shape:
+            alone = [results[jobs[0]].get(f"{tokens} alone") for tokens in TOKENS]
+            rows.append(["of ours, the two products", *(number(x) if x else "" for x in alone)])
     return table(["Ours / Humming, by tokens", *(f"{tokens:,}" for tokens in TOKENS)], rows)
 
 
@@ -140,6 +204,9 @@ def plot(results: Results) -> Figure:
 def main() -> None:
     results, text = json.loads(RESULTS.read_text()), PAGE.read_text()
     sections = {
+        "whole model": whole_model(results),
+        "profile": profile(results),
+        "splits": fixed_splits(results),
         "cases": main_table(results),
         "summary": summary(results),
         "back ends": back_ends(results),

@@ -60,7 +60,7 @@ def _bench(command: str) -> dict:
 
     with contextlib.redirect_stdout(io.StringIO()) as output:
         app(["bench", *command.split(), "--json"], standalone_mode=False)
-    return json.loads(output.getvalue())
+    return json.loads(output.getvalue(), parse_float=lambda digits: round(float(digits), 3))
 
 
 def _rehearse(command: str) -> None:
