@@ -3,12 +3,14 @@
     python -m benchmarks.loading FOLDER --layers 5
 
 `benchmarks.large_checkpoint` writes such a folder, whose first five layers make 22 GB with the vocabulary. The files
-are read as they are found, so from the system's cache if it holds them. The baselines use the loader's threads.
+are read from the system's cache if it holds them, and with `--cold` from the disk. The baselines use the loader's
+threads. In `both_s` each of those reads a piece and copies it, which shows how far this host can overlap the two.
 """
 
 import argparse
 import functools
 import json
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,16 +35,26 @@ def seconds(call: Callable[[], Any]) -> float:
     return round(time.perf_counter() - start, 3)
 
 
-def baselines(files: set[Path]) -> dict[str, float]:
+def evict(files: set[Path]) -> None:
+    """Takes these files out of the system's cache."""
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def baselines(files: set[Path], timed: Callable[[Callable[[], Any]], float]) -> dict[str, float]:
     pieces = [(path, start) for path in sorted(files) for start in range(0, path.stat().st_size, slabs.SLAB_BYTES)]
     size = sum(path.stat().st_size for path in files)
     buffers = [np.ones(slabs.SLAB_BYTES, np.uint8) for _ in range(slabs.THREADS)]
 
-    def read(thread: int) -> None:
+    def read(thread: int, then_copy: bool = False) -> None:
         for path, start in pieces[thread :: slabs.THREADS]:
             with path.open("rb") as file:
                 file.seek(start)
-                file.readinto(buffers[thread])
+                count = file.readinto(buffers[thread])
+            if then_copy:
+                jax.device_put(buffers[thread][:count]).block_until_ready()
 
     def copy(thread: int) -> None:
         for _ in range(thread, round(size / slabs.SLAB_BYTES), slabs.THREADS):
@@ -50,8 +62,9 @@ def baselines(files: set[Path]) -> dict[str, float]:
 
     with ThreadPoolExecutor(slabs.THREADS) as pool:
         jax.block_until_ready(list(pool.map(jax.device_put, buffers)))  # The first copies allocate pinned memory.
-        times = [seconds(lambda step=step: list(pool.map(step, range(slabs.THREADS)))) for step in (read, copy)]
-    return {"gb": round(size / 1e9, 2), "read_s": times[0], "copy_s": times[1]}
+        steps = {"read_s": read, "copy_s": copy, "both_s": functools.partial(read, then_copy=True)}
+        times = {name: timed(lambda f=step: list(pool.map(f, range(slabs.THREADS)))) for name, step in steps.items()}
+    return {"gb": round(size / 1e9, 2), **times}
 
 
 def repacking_speed(folder: Path) -> float:
@@ -66,18 +79,26 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--threads", type=int, nargs="*", default=[], help="also load with these numbers of threads")
+    parser.add_argument("--cold", action="store_true", help="read from the disk each time; it needs Linux")
     options = parser.parse_args()
     use_compile_cache()
-    figures = baselines(Shards(options.folder, options.layers).paths)
+    files = Shards(options.folder, options.layers).paths
+
+    def timed(call: Callable[[], Any]) -> float:
+        if options.cold:
+            evict(files)
+        return seconds(call)
+
+    figures = baselines(files, timed)
     print(json.dumps(figures), flush=True)
     load = functools.partial(load_model, options.folder, "bfloat16", num_layers=options.layers)
     for name in "first load, with compilation", "second load":
-        taken = seconds(load)
+        taken = timed(load)
         print(
             f"{name}: {taken} s, {taken / max(figures['read_s'], figures['copy_s']):.2f} times the longer", flush=True
         )
     for slabs.THREADS in options.threads:
-        print(f"with {slabs.THREADS} threads: {seconds(load)} s", flush=True)
+        print(f"with {slabs.THREADS} threads: {timed(load)} s", flush=True)
     print(f"repacking alone: {repacking_speed(options.folder):.1f} GB/s")
 
 
