@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -18,15 +19,17 @@ from benchmarks.whole_model import FIXED_SPLITS
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 type Results = dict[str, dict[str, Any]]
 
-STEPS = {"decode 1": "Decode, 1 request", "decode 16": "16", "decode 64": "64", "prefill 8192": "Prefill, 8,192 tokens"}
+DECODES = {"decode 1 greedy": "Decode, 1 request", "decode 16 greedy": "16", "decode 64 greedy": "64"}
+STEPS = DECODES | {"prefill 8192": "Prefill, 8,192 tokens"}
+TOP_P_STEPS = ("decode 1 top-p", "decode 16 top-p", "decode 64 top-p", "prefill 8192 top-p")
 SHARES = {
-    "NVFP4, 1×8": ("nvfp4 1x8", "greedy"),
-    "MXFP8, 1×8": ("mxfp8 1x8", "greedy"),
-    "MXFP8, 1×8, top-p": ("mxfp8 1x8", "top-p"),
-    "MXFP8, 1×8, a draft of 3 tokens": ("mxfp8 draft", "greedy"),
-    "MXFP8, 1×8, a context of 512K": ("mxfp8 512K", "greedy"),
-    "NVFP4, 2×4": ("nvfp4 2x4", "greedy"),
-    "NVFP4, 1×4": ("nvfp4 1x4", "greedy"),
+    "NVFP4, 1×8": ("nvfp4 1x8", STEPS),
+    "MXFP8, 1×8": ("mxfp8 1x8", STEPS),
+    "MXFP8, 1×8, top-p": ("mxfp8 1x8", TOP_P_STEPS),
+    "MXFP8, 1×8, a draft of 3 tokens": ("mxfp8 draft", STEPS),
+    "MXFP8, 1×8, a context of 512K": ("mxfp8 512K", STEPS),
+    "NVFP4, 2×4": ("nvfp4 2x4", STEPS),
+    "NVFP4, 1×4": ("nvfp4 1x4", STEPS),
 }
 PARTS = {
     "The experts' two products, the shared one included": "msa_experts",
@@ -79,10 +82,10 @@ def shape(case: Case) -> str:
     return f"{1 if others else len(case.contexts)} × {case.q_len:,}, {context}{others}{heads}"
 
 
-def steps(report: dict, sampler: str = "greedy") -> list[dict | None]:
-    """The cases of one `msa bench`, in the order of `STEPS`. A prompt is always timed greedily."""
+def steps(report: dict, names: Iterable[str]) -> list[dict | None]:
+    """These cases of one `msa bench`, with None for one that it did not run."""
     by_name = {case["name"]: case for case in report["cases"]}
-    return [by_name.get(f"{step} {sampler}".replace("8192 greedy", "8192")) for step in STEPS]
+    return [by_name.get(name) for name in names]
 
 
 def milliseconds(x: float) -> str:
@@ -94,14 +97,14 @@ def whole_model(results: Results) -> str:
         return "**{}** / {} / {}".format(*(milliseconds(case[key]) for key in ("ms", "kernel_ms", "floor_ms")))
 
     rows = [
-        [label, *(cell(case) if case else "" for case in steps(results[f"model:{job}"], sampler))]
-        for label, (job, sampler) in SHARES.items()
+        [label, *(cell(case) if case else "" for case in steps(results[f"model:{job}"], names))]
+        for label, (job, names) in SHARES.items()
     ]
     return table(["ms: **a step** / in kernels / floor", *STEPS.values()], rows)
 
 
 def profile(results: Results) -> str:
-    cases, sums = steps(results["model:mxfp8 1x8"]), collections.defaultdict(lambda: [0.0] * len(STEPS))
+    cases, sums = steps(results["model:mxfp8 1x8"], STEPS), collections.defaultdict(lambda: [0.0] * len(STEPS))
     for column, case in enumerate(cases):
         for kernel in case["kernels"]:
             part = next(part for part, pattern in PARTS.items() if re.match(pattern, kernel["name"]))
@@ -113,8 +116,10 @@ def profile(results: Results) -> str:
 
 def fixed_splits(results: Results) -> str:
     jobs = {"The table's": "model:nvfp4 1x8"} | {f"Always {count}": f"splits:{count}" for count in FIXED_SPLITS}
-    rows = [[label, *(f"{case['kernel_ms']:.2f}" for case in steps(results[job])[:3])] for label, job in jobs.items()]
-    return table(["Splits", *list(STEPS.values())[:3]], rows)
+    rows = [
+        [label, *(f"{case['kernel_ms']:.2f}" for case in steps(results[job], DECODES))] for label, job in jobs.items()
+    ]
+    return table(["Splits", *DECODES.values()], rows)
 
 
 def main_table(results: Results) -> str:
