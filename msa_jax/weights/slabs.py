@@ -7,6 +7,7 @@ the model, host and device hold only a slab for each thread.
 
 import collections
 import contextlib
+import ctypes
 import math
 import queue
 import threading
@@ -47,10 +48,19 @@ class Buffers:
         with contextlib.suppress(queue.Empty):
             memory = self._free.get_nowait()
         if len(memory) < ends[-1]:
-            memory = np.empty(max(ends[-1], SLAB_BYTES * 5 // 4), np.uint8)
+            memory = pinned_bytes(max(int(ends[-1]), SLAB_BYTES * 5 // 4))
         arrays = [np.ndarray(x.shape, x.dtype, memory, at) for x, at in zip(likes, [0, *ends], strict=False)]
         yield jax.tree.unflatten(tree, arrays)
         self._free.put(memory)
+
+
+def pinned_bytes(size: int) -> np.ndarray:
+    """Memory that a GPU reads by itself. From any other, JAX first copies to such memory, which halves the speed."""
+    zeros = jnp.zeros(size, jnp.uint8)
+    owner = jax.device_put(zeros, zeros.sharding.with_memory_kind("pinned_host")).block_until_ready()
+    memory: Any = (ctypes.c_uint8 * size).from_address(owner.unsafe_buffer_pointer())
+    memory.owner = owner  # Nothing else knows this array, so it may be written to. It lives as long as its bytes.
+    return np.frombuffer(memory, np.uint8)
 
 
 def read_weights(
@@ -96,16 +106,18 @@ class _Share:
         # The slabs are equal, so that they share a compilation. The last may overlap the one before it.
         size = num_bytes(weight.like) * math.prod(map(len, axes)) / math.prod(shape[: len(axes)])
         unit = PATCH if len(shape) == 2 else 1
-        self.step = min(math.ceil(self.length / math.ceil(size / SLAB_BYTES) / unit) * unit, self.length)
+        count = math.ceil(self.length / max(SLAB_BYTES * self.length // size, 1))
+        self.step = min(math.ceil(self.length / count / unit) * unit, self.length)
         self.starts = [min(start, self.length - self.step) for start in range(0, self.length, self.step)]
         self.slab_bytes = size / len(self.starts)
+        self.small = size <= SLAB_BYTES / 8
+        """Then it is read into new memory and sent as it is. A CPU device may keep that memory for its own."""
 
     def load(self, start: int, buffers: Buffers) -> None:
         like, axes = self.weight.like, [self.axes[0][start : start + self.step], *self.axes[1:]]
         rows = np.ravel_multi_index(np.ix_(*axes), like.shape[: len(axes)])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows.size, *x.shape[len(axes) :]), x.dtype), like)
-        # A CPU device may keep the buffer that it is given, so a slab that is a whole array gets one of its own.
-        with buffers.lent(shapes) if len(self.starts) > 1 else _new(shapes) as flat:
+        with _new(shapes) if self.small else buffers.lent(shapes) as flat:
             self.weight.read(rows.ravel(), flat)
             self._send(flat, rows.shape, start)
 
@@ -130,7 +142,7 @@ class _Share:
 
     def _put(self, slab: Any, start: int, device: Any) -> Any:
         """Returns arrays that are ready once the slab is in its place."""
-        if len(self.starts) == 1:
+        if self.small:
             self.parts[device] = slab
             return slab
         starts = jax.tree.map(lambda x: start * len(x) // self.step, slab)  # A packed row stands for several.

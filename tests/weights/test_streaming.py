@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import sys
@@ -29,6 +30,7 @@ def test_the_host_holds_only_the_slabs_in_hand(tmp_path, monkeypatch):
     folder = write_m3(tmp_path, "text", sparse=(1,) * 2, moe=(1,) * 2, intermediate_size=1024, num_local_experts=32)
     # A CPU device may keep the host's buffer for its own, which a GPU cannot.
     monkeypatch.setattr(jax, "device_put", lambda x, put=jax.device_put: put(x).copy())
+    monkeypatch.setattr(slabs, "pinned_bytes", lambda size: np.empty(size, np.uint8))  # which tracemalloc can see
     monkeypatch.setattr(slabs, "SLAB_BYTES", 2**19)
     monkeypatch.setattr(slabs, "THREADS", 4)  # How many of them hold a slab at once is a matter of timing.
     layer = num_bytes({name: x for name, x in parameters(load_model(folder)).items() if name.startswith("layers.0.")})
@@ -39,6 +41,15 @@ def test_the_host_holds_only_the_slabs_in_hand(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert slabs.SLAB_BYTES < peak < layer / 2
+
+
+def test_pinned_bytes_outlive_other_arrays():
+    first = slabs.pinned_bytes(2**20)[5:]
+    first[:] = 7
+    gc.collect()
+    for _ in range(4):
+        slabs.pinned_bytes(2**20)[:] = 9
+    assert len(first) == 2**20 - 5 and (first == 7).all()
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
