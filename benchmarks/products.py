@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import profiler
 
 import pallas_kernels as pk
 from benchmarks.ours import BF16, FP8, Measure, Shape
 from benchmarks.product_cases import EXPERTS, HIDDEN, PRODUCTS, RANKS, TOKENS, WIDTH, routing
-from pallas_kernels.timing import microseconds, normal, normal_like, program
+from pallas_kernels.timing import kernel_microseconds, microseconds, normal, normal_like, program
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -59,17 +58,11 @@ def products(name: str) -> Measure:
             figures[str(count)] = round(time / case.copies, 1)
         if not case.shape:  # Last, since the profiler slows launches.
             for count, run in runs.items():
-                time = two_products(run, normal_like(shapes[count]), weights)
+                time = kernel_microseconds(run, normal_like(shapes[count]), weights, named="msa_experts")
                 figures[f"{count} alone"] = round(time / case.copies, 1)
         return figures
 
     return measure
-
-
-def two_products(run: Any, *inputs: Any) -> float:
-    """The microseconds of a run that are in the experts' products, by the GPU's clock: the median of 7."""
-    _, runs = profiler.Cupti(finalize=False).measure(run, aggregate=False, iterations=7)(*inputs)
-    return 1e3 * float(np.median([sum(ms for name, ms in launches if "msa_experts" in name) for launches in runs]))
 
 
 def placement(format: str, cut: bool) -> Measure:

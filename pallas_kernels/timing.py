@@ -36,12 +36,14 @@ def compiled(function: Callable[..., Any], *inputs: Any) -> Any:
     return jax.jit(function).lower(*inputs).compile()
 
 
-def kernel_microseconds(run: Any, *inputs: Any) -> float:
+def kernel_microseconds(run: Any, *inputs: Any, named: str = "") -> float:
     """What the kernels of a compiled program take together, by the GPU's own clock: the median of 3 runs.
 
-    The host's pace has no part in it, so it tells close candidates apart quickly.
+    The host's pace has no part in it, so it tells close candidates apart quickly. Only kernels with `named` in their
+    names count.
     """
-    return statistics.median(profiler.Cupti(finalize=False).measure(run, iterations=3)(*inputs)[1]) * 1e3
+    _, runs = profiler.Cupti(finalize=False).measure(run, aggregate=False, iterations=3)(*inputs)
+    return 1e3 * statistics.median(sum(ms for name, ms in launches if named in name) for launches in runs)
 
 
 def microseconds(run: Callable[[], Any]) -> float:
