@@ -56,6 +56,16 @@ def live_tiles(spans: Spans, num_rows: int, page_size: int, size: int) -> Tiles:
     return _cut(spans, num_rows, page_size, size, min(num_rows, (num_rows + requests * (size - 1)) // size))
 
 
+def places_in_tiles(tiles: Tiles, num_rows: int) -> tuple[jax.Array, jax.Array]:
+    """Each row's tile, or -1 if it has none, and its place there.
+
+    They follow from the lengths alone, so a model works them out once, and a layer's results need only be gathered.
+    """
+    offset = jnp.arange(num_rows)[:, None] - tiles.row
+    owns = (offset >= 0) & (offset < tiles.live)
+    return _pick(owns, jnp.arange(len(tiles.row)) + 1) - 1, _pick(owns, offset)
+
+
 def rows_from_tiles(tiled: jax.Array, tiles: Tiles, num_rows: int, fill: ArrayLike) -> jax.Array:
     """Pack `[tiles, size, ...]` back into `[num_rows, ...]`, with `fill` in the rows of no tile."""
     offset = jnp.arange(tiled.shape[1])

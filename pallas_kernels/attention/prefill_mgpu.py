@@ -14,7 +14,7 @@ from pallas_kernels.attention import flash_mgpu, sorted_mgpu, unions_mgpu
 from pallas_kernels.attention.tiles_mgpu import Softmax
 from pallas_kernels.cache import Cache
 from pallas_kernels.mosaic import WGMMA_ROWS
-from pallas_kernels.spans import Spans, rows_from_tiles
+from pallas_kernels.spans import Spans, places_in_tiles
 
 # A union's cost, over that of sorting a full tile's choices.
 ALWAYS_SORTED = 1.3
@@ -42,11 +42,12 @@ def sparse(
     if sorting is None:
         return flash_mgpu.attend(q, cache, spans, unions, scale=scale, interpret=interpret)
 
-    by_page = scattered(unions.costs / tile_cost, weights=jnp.repeat(tiles.live, groups))
-    tile_of_row = rows_from_tiles(jnp.arange(len(tiles.row))[:, None].repeat(size, axis=1), tiles, rows, -1)
+    lists = len(tiles.row) * groups
+    by_page = scattered(unions.costs[:lists] / tile_cost, weights=jnp.repeat(tiles.live, groups))
+    tile_of_row, _ = places_in_tiles(tiles, rows)
     united = ~by_page.reshape(-1, groups)[tile_of_row] & (tile_of_row >= 0)[:, None]
     others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, scale=scale, interpret=interpret)
-    unions = unions._replace(lengths=jnp.where(by_page, -1, unions.lengths))
+    unions = unions._replace(lengths=jnp.where(by_page, -1, unions.lengths[:lists]))
     return flash_mgpu.attend(q, cache, spans, unions, others, scale=scale, interpret=interpret)
 
 

@@ -38,11 +38,11 @@ class Unions(NamedTuple):
 
 def tile_choices(blocks: jax.Array, tiles: Tiles, page_table: jax.Array, num_pages: int) -> jax.Array:
     """`[T, G, top_k]` -> `[lists, MOST_TOKENS, top_k]`, with `NO_BLOCK` for each choice that reads nothing."""
-    groups, top_k = blocks.shape[1:]
+    groups = blocks.shape[1]
     token = jnp.arange(MOST_TOKENS)[:, None]
     request, row, live, position = (jnp.repeat(field, groups)[:, None, None] for field in tiles)
-    group = (jnp.arange(len(row)) % groups)[:, None, None]
-    ids = blocks[jnp.minimum(row + token, len(blocks) - 1), group, jnp.arange(top_k)]
+    pairs = (row + token) * groups + (jnp.arange(len(row)) % groups)[:, None, None]
+    ids = lax.collapse(blocks, 0, 2).take(pairs[..., 0], axis=0, mode="clip")
     pages = page_table[request, jnp.clip(ids, 0, page_table.shape[1] - 1)]
     used = (token < live) & (ids >= 0) & (ids <= (position + token) // PAGE) & in_pool(pages, num_pages)
     return jnp.where(used, ids, NO_BLOCK)
@@ -59,7 +59,7 @@ class _Search(NamedTuple):
 def unite(choices: jax.Array, *, size: int, part: int, width: int, limit: int, interpret: bool) -> Unions:
     """For `tile_choices` of tiles of `size` tokens, in parts of `part` tokens, among `width` blocks.
 
-    A list that costs more than `limit` may be left unfinished.
+    A list that costs more than `limit` may be left unfinished. Empty lists are added to make a multiple of four.
 
     Grid: four lists at a time, one to a warp. A lane holds one token's choices in registers. The next block of the
     union is the least that any lane has left, and the hardware finds a warp's least integer in one instruction.
@@ -110,7 +110,7 @@ def unite(choices: jax.Array, *, size: int, part: int, width: int, limit: int, i
 
     entries = jax.ShapeDtypeStruct((len(choices), pl.align_to(min(size * top_k, width), ROUND)), jnp.int32)
     totals = jax.ShapeDtypeStruct((len(choices),), jnp.int32)
-    unions = mosaic.launch(
+    return mosaic.launch(
         kernel,
         name="msa_unions",
         grid={"lists": len(choices) // WARPS},
@@ -118,4 +118,3 @@ def unite(choices: jax.Array, *, size: int, part: int, width: int, limit: int, i
         reduces_across_warps=True,
         interpret=interpret,
     )(choices)
-    return unions._replace(lengths=unions.lengths[:lists], costs=unions.costs[:lists])

@@ -14,6 +14,9 @@ from pallas_kernels.indexer.ranking import ordered
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Tiles, assign
 
+SHORTEST_SHARE = 8
+"""In pages. With fewer, another wave would cost more in loading its queries than it evens out."""
+
 
 def block_scores(
     index_q: jax.Array,
@@ -41,9 +44,12 @@ def block_scores(
     slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
     resident = 2 if slices > 1 else 4 if pool.dtype == FP8 else 3  # CUDA blocks that fit a multiprocessor
     stages = 4 if slices > 1 and pool.dtype == FP8 else 2
+    wave = resident * mosaic.multiprocessors(interpret)
     # Decode is bound by memory, and wants one wave. Prefill wants several, so that the last is a small part.
-    waves = 1 if len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS else 4
-    tile, first, count = _share_out(lengths, width, resident * waves * mosaic.multiprocessors(interpret))
+    decode = len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS
+    most_pages = pl.cdiv(len(index_q) * groups, tile_rows) * page_table.shape[1]
+    waves = 1 if decode else min(max(most_pages // (wave * SHORTEST_SHARE), 1), 4)
+    tile, first, count = _share_out(lengths, width, wave, waves)
     work = jnp.stack([tile, tiles.request[tile], tiles.row[tile] * groups, first, count], axis=1)
     q_layout = plgpu.Layout.WGMMA_8BIT if pool.dtype == FP8 else mosaic.WGMMA
 
@@ -131,9 +137,10 @@ def _multiply_in_turn(queries: list[jax.Array], keys: Ref, use: Callable[[int, j
     return start(0, None)
 
 
-def _share_out(lengths: jax.Array, width: int, wanted: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Cut the tiles' pages into about `wanted` even shares. Returns each one's tile, first block and length."""
+def _share_out(lengths: jax.Array, width: int, wave: int, waves: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Cut the tiles' pages into up to `waves` waves of even shares. Returns each one's tile, first block and length."""
+    wanted = wave * jnp.clip(lengths.sum() // (wave * SHORTEST_SHARE), 1, waves)
     cuts = jnp.minimum(jnp.maximum(lengths * wanted // jnp.maximum(lengths.sum(), 1), 1), lengths)
-    tile, nth, used = assign(cuts, min(wanted + len(lengths), width * len(lengths)))
+    tile, nth, used = assign(cuts, min(wave * waves + len(lengths), width * len(lengths)))
     length = pl.cdiv(lengths, jnp.maximum(cuts, 1))[tile]
     return tile, nth * length, jnp.where(used, jnp.clip(lengths[tile] - nth * length, 0, length), 0)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota
 from pallas_kernels.mosaic import LANES, PAGE, Ref
-from pallas_kernels.spans import Tiles, rows_from_tiles
+from pallas_kernels.spans import Tiles, places_in_tiles
 
 CHUNK = 64
 """The scores of a row that are searched at a time."""
@@ -92,8 +92,9 @@ def top_k(
         reduces_across_warps=True,
         interpret=interpret,
     )(scores, tiles.position, tiles.live)
-    tiled = tiled[:, :, : size * groups].swapaxes(1, 2).reshape(num_tiles, size, groups, quota.top_k)
-    return rows_from_tiles(tiled, tiles, rows, -1)
+    tile, token = (x[:, None, None] for x in places_in_tiles(tiles, rows))
+    at = (tile * quota.top_k + jnp.arange(quota.top_k)) * tile_rows + token * groups + jnp.arange(groups)[:, None]
+    return jnp.where(tile >= 0, tiled.ravel().take(at, mode="clip"), -1)
 
 
 def _insert_falling(keys: list[jax.Array], ids: list[jax.Array], key: jax.Array, block: jax.Array) -> tuple:

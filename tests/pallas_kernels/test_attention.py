@@ -92,8 +92,9 @@ def test_a_tile_keeps_its_union_only_where_tokens_agree(backend):
     tiles = live_tiles(batch.spans, len(blocks), 128, 12)
     choices = unions_mgpu.tile_choices(jnp.asarray(blocks), tiles, batch.spans.page_table, batch.cache.num_pages)
     unions = unions_mgpu.unite(choices, size=12, part=4, width=WIDE, limit=53, interpret=backend == "interpret")
-    by_page = prefill_mgpu.scattered(unions.costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2))
-    assert jnp.where(by_page, -1, unions.lengths).reshape(-1, 2).T.tolist() == [[5, 3, -1, 3, 0, 0, 0]] * 2
+    costs, lengths = unions.costs[: len(choices)], unions.lengths[: len(choices)]
+    by_page = prefill_mgpu.scattered(costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2))
+    assert jnp.where(by_page, -1, lengths).reshape(-1, 2).T.tolist() == [[5, 3, -1, 3, 0, 0, 0]] * 2
     for tile, group in [(0, 0), (0, 1), (3, 0)]:
         chosen, own = blocks[tiles.row[tile] :][:12, group], 2 * tile + group
         want = sorted({block for block in chosen.flat if 0 <= block < WIDE})
