@@ -12,10 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.experts import rows_mgpu
 from pallas_kernels.mosaic import LANES, Ref
+from pallas_kernels.spans import assign, starts_of
 
-MOST_IN_ONE_CHUNK = 128
-CHUNK = 32
-"""With more tokens than the first, XLA counts the choices in chunks of this many."""
+MOST_FOR_KERNEL = 128
+"""In tokens. The kernel is one launch, but its work grows with their square, so more are left to XLA."""
+CHUNK = 128
+"""XLA counts the choices in runs of this many."""
 
 
 class Tiles(NamedTuple):
@@ -37,9 +39,14 @@ class Tiles(NamedTuple):
     def total(self) -> int:
         return self.shared + self.routed
 
+    @property
+    def rows(self) -> int:
+        """Of all tiles, and the few more that are read with the last."""
+        return self.total * self.size + rows_mgpu.AT_ONCE
+
 
 class RouteMap(NamedTuple):
-    """Which routed tile holds what. Entries from `used` on are not written."""
+    """Which routed tile holds what. Entries from `used` on are undefined."""
 
     expert: jax.Array
     load: jax.Array
@@ -47,7 +54,7 @@ class RouteMap(NamedTuple):
     slot: jax.Array
     """[T, k]: the row of each choice, or -1."""
     token: jax.Array
-    """The token in each row. An unused row is not written."""
+    """The token in each row. An unused row's is undefined."""
 
     def tile(self, index: jax.Array, tiles: Tiles) -> tuple[jax.Array, jax.Array]:
         """Inside a kernel: a routed tile's expert, and how many tokens it has."""
@@ -75,41 +82,39 @@ type Routes = RouteMap | OneToken
 
 
 def route(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool) -> RouteMap:
-    """Groups the live tokens' choices `[T, k]` by expert. An id that is no expert's goes nowhere.
+    """Groups the live tokens' choices `[T, k]` by expert. An id that is no expert's goes nowhere."""
+    if len(ids) <= MOST_FOR_KERNEL:
+        return _route_few(ids, live, tiles, interpret=interpret)
+    return _route_many(ids, live, tiles)
 
-    Grid: one CUDA block a token. Each works out its own rows, so none waits for another: with a lane for each expert,
-    it counts all the choices of its chunk, and those that come before its own.
+
+def _route_few(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool) -> RouteMap:
+    """Grid: one CUDA block a token.
+
+    Each works out its own rows, so none waits for another: with a lane for each expert, it counts all the choices, and
+    those that come before its own.
     """
     (tokens, k), size = ids.shape, tiles.size
     experts = pl.align_to(tiles.num_experts, LANES)
-    chunk = tokens if tokens <= MOST_IN_ONE_CHUNK else CHUNK
-    choices = jnp.pad(ids.ravel(), (0, -tokens % chunk * k))
-    choice_live = jnp.pad(jnp.repeat(live, k), (0, -tokens % chunk * k))
-    earlier = None if chunk == tokens else _earlier_choices(choices, choice_live, chunk * k, tiles.num_experts, experts)
-    by_expert, by_choice = mosaic.vector_layout(LANES), mosaic.vector_layout(math.gcd(chunk * k, LANES))
+    by_expert, by_choice = mosaic.vector_layout(LANES), mosaic.vector_layout(math.gcd(tokens * k, LANES))
 
-    def kernel(ids_ref: Ref, live_ref: Ref, earlier_ref: Ref, routes: RouteMap, *, ids_smem: Ref) -> None:
+    def kernel(ids_ref: Ref, live_ref: Ref, routes: RouteMap, *, ids_smem: Ref) -> None:
         token = lax.axis_index("token")
-        own_chunk, place = mosaic.div(token, chunk), mosaic.rem(token, chunk)
-        part = pl.ds(own_chunk * chunk * k, chunk * k)
-        chunk_ids, chunk_live = mosaic.load(ids_ref.at[part], by_choice), mosaic.load(live_ref.at[part], by_choice)
-        ids_smem[...] = mosaic.select((chunk_live != 0) & (chunk_ids < tiles.num_experts), chunk_ids, -1)
+        all_ids, all_live = mosaic.load(ids_ref, by_choice), mosaic.load(live_ref, by_choice)
+        ids_smem[...] = mosaic.select((all_live != 0) & (all_ids < tiles.num_experts), all_ids, -1)
         mosaic.sync_warps()
-        own = [ids_smem[place * k + j] for j in range(k)]
+        own = [ids_smem[token * k + j] for j in range(k)]
         expert = mosaic.iota((experts,), 0, by_expert)
 
         def count_token(other: jax.Array, counts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             before, loads = counts
-            before = jnp.where(other == place, loads, before)
+            before = jnp.where(other == token, loads, before)
             for j in range(k):
                 loads += (expert == ids_smem[other * k + j]).astype(jnp.int32)
             return before, loads
 
         zeros = mosaic.full((experts,), 0, jnp.int32, by_expert)
-        before, loads = lax.fori_loop(0, chunk, count_token, (zeros, zeros), unroll=math.gcd(chunk, 4))
-        if earlier is not None:
-            before += mosaic.load(earlier_ref.at[own_chunk], by_expert)
-            loads = mosaic.load(earlier_ref.at[len(earlier) - 1], by_expert)
+        before, loads = lax.fori_loop(0, tokens, count_token, (zeros, zeros), unroll=math.gcd(tokens, 4))
         tiles_of = mosaic.div(loads + size - 1, size)
 
         for j, chosen in enumerate(own):
@@ -137,28 +142,36 @@ def route(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool) -> 
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     routes = RouteMap(
-        expert=ints(tiles.routed),
-        load=ints(tiles.routed),
-        used=ints(1),
-        slot=ints(tokens, k),
-        token=ints(tiles.total * size + rows_mgpu.AT_ONCE),
+        expert=ints(tiles.routed), load=ints(tiles.routed), used=ints(1), slot=ints(tokens, k), token=ints(tiles.rows)
     )
     return mosaic.launch(
         kernel,
         name="msa_route",
         grid={"token": tokens},
         out_type=[routes],
-        scratch={"ids_smem": plgpu.SMEM((chunk * k,), jnp.int32)},
+        scratch={"ids_smem": plgpu.SMEM((tokens * k,), jnp.int32)},
         reduces_across_warps=True,
         interpret=interpret,
-    )(choices, choice_live, earlier)[0]
+    )(ids.ravel(), jnp.repeat(live, k))[0]
 
 
-def _earlier_choices(choices: jax.Array, live: jax.Array, chunk: int, num_experts: int, columns: int) -> jax.Array:
-    """`[chunks + 1, columns]`: how often each expert is chosen before each chunk, and lastly in all."""
-    choices = jnp.where((live != 0) & (choices < num_experts), choices, -1).reshape(-1, chunk, 1)
-    counts = (choices == jnp.arange(columns)).sum(axis=1, dtype=jnp.int32)
-    return jnp.cumulative_sum(counts, axis=0, include_initial=True)
+def _route_many(ids: jax.Array, live: jax.Array, tiles: Tiles) -> RouteMap:
+    """A choice's rank among its expert's is the count in the chunks before its own, plus that before it in its own."""
+    size, k = tiles.size, ids.shape[1]
+    choices = jnp.where((live[:, None] != 0) & (ids < tiles.num_experts), ids, -1).ravel()
+    chunks = jnp.pad(choices, (0, -len(choices) % CHUNK), constant_values=-1).reshape(-1, CHUNK)
+    counts = (chunks[..., None] == jnp.arange(tiles.num_experts)).sum(axis=1, dtype=jnp.int32)
+    loads = counts.sum(axis=0)
+    tiles_of = pl.cdiv(loads, size)
+    first_rows = (tiles.shared + starts_of(tiles_of)) * size + jnp.cumsum(counts, axis=0) - counts
+    ranks = ((chunks[..., None] == chunks[:, None]) & jnp.tri(CHUNK, k=-1, dtype=bool)).sum(axis=-1, dtype=jnp.int32)
+    slots = jnp.take_along_axis(first_rows, chunks, axis=1, mode="clip") + ranks
+    slots = jnp.where(chunks >= 0, slots, -1).ravel()[: len(choices)]
+    token = jnp.zeros(tiles.rows, jnp.int32)
+    token = token.at[slots].set(jnp.arange(len(slots)) // k, mode="drop", wrap_negative_indices=False)
+    expert, nth, _ = assign(tiles_of, tiles.routed)
+    load = jnp.minimum(loads[expert] - nth * size, size)
+    return RouteMap(expert, load, tiles_of.sum(keepdims=True), slots.reshape(ids.shape), token)
 
 
 def combine(
