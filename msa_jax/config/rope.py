@@ -51,7 +51,8 @@ class RopeScaling:
             slowed = np.interp(turns, [self.few_turns, self.many_turns], [1, 0])
         else:
             turns = np.array([self.many_turns, self.few_turns])
-            first, last = rotary_dim / 2 * np.log(self.original_positions / (2 * math.pi * turns)) / math.log(theta)
+            ends = rotary_dim / 2 * np.log(self.original_positions / (2 * math.pi * turns)) / math.log(theta)
+            first, last = ends.tolist()
             if self.whole_pairs:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, rotary_dim - 1)
