@@ -169,14 +169,14 @@ def rules(source):
 def one_of_two_processes(source, address, index, extent):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-    experts_read, rows = set(), Tensor.rows
+    experts_read, fill = set(), Tensor.fill
 
     def watched(tensor, *span):
         if ".experts." in tensor.name:
             experts_read.add(int(tensor.name.split(".")[-3]))
-        return rows(tensor, *span)
+        return fill(tensor, *span)
 
-    Tensor.rows = watched
+    Tensor.fill = watched
     llm = engine(source, make_mesh(data=2, model=2))
     try:
         refusal = llm.generate([[int(index)]]) and ""

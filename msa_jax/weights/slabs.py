@@ -8,6 +8,7 @@ the model, host and device hold only a slab for each thread.
 import collections
 import contextlib
 import ctypes
+import functools
 import math
 import queue
 import threading
@@ -29,7 +30,8 @@ from msa_jax.weights.progress import loading
 from msa_jax.weights.stored import StoredWeight
 from pallas_kernels.packed import PATCH
 
-THREADS = 16
+THREADS = 24
+"""More than reading needs, since on a device that is computing, a slab waits about as long as it took to read."""
 SLAB_BYTES = 2**26
 
 
@@ -48,14 +50,14 @@ class Buffers:
         with contextlib.suppress(queue.Empty):
             memory = self._free.get_nowait()
         if len(memory) < ends[-1]:
-            memory = pinned_bytes(max(int(ends[-1]), SLAB_BYTES * 5 // 4))
+            memory = pinned_bytes(max(int(ends[-1]), SLAB_BYTES))
         arrays = [np.ndarray(x.shape, x.dtype, memory, at) for x, at in zip(likes, [0, *ends], strict=False)]
         yield jax.tree.unflatten(tree, arrays)
         self._free.put(memory)
 
 
 def pinned_bytes(size: int) -> np.ndarray:
-    """Memory that a GPU reads by itself. From any other, JAX first copies to such memory, which halves the speed."""
+    """Memory that a GPU reads by itself. From any other, JAX must first copy to such memory."""
     zeros = jnp.zeros(size, jnp.uint8)
     owner = jax.device_put(zeros, zeros.sharding.with_memory_kind("pinned_host")).block_until_ready()
     memory: Any = (ctypes.c_uint8 * size).from_address(owner.unsafe_buffer_pointer())
@@ -106,7 +108,7 @@ class _Share:
         # The slabs are equal, so that they share a compilation. The last may overlap the one before it.
         size = num_bytes(weight.like) * math.prod(map(len, axes)) / math.prod(shape[: len(axes)])
         unit = PATCH if len(shape) == 2 else 1
-        count = math.ceil(self.length / max(SLAB_BYTES * self.length // size, 1))
+        count = math.ceil(self.length / (max(SLAB_BYTES * self.length // (size * unit), 1) * unit))
         self.step = min(math.ceil(self.length / count / unit) * unit, self.length)
         self.starts = [min(start, self.length - self.step) for start in range(0, self.length, self.step)]
         self.slab_bytes = size / len(self.starts)
@@ -130,36 +132,41 @@ class _Share:
                 x = x[:, first * x.shape[1] // like.shape[-1] : end * x.shape[1] // like.shape[-1]]
             return x.reshape(*leading, *x.shape[1:])
 
-        sent, done = {}, []
+        sent = {}
         for device, columns in self.columns.items():
+            slab = jax.tree.map(functools.partial(cut, columns=columns), flat)
             with jax.default_device(device):
-                sent[device] = jax.device_put(jax.tree.map(lambda x, columns=columns: cut(x, columns), flat))
-        for device, slab in sent.items():
-            jax.block_until_ready(slab)  # Queued any earlier, the repacking would hold up the device's other work.
+                sent[device] = jax.device_put((slab, np.int32(start)))
+        for device, (slab, first_row) in sent.items():
+            # Queued any earlier, the repacking would hold up the device's other work.
+            jax.block_until_ready((slab, first_row))
             with jax.default_device(device):
-                done.append(self._put(pk.pack(slab) if self.packs else slab, start, device))
-        jax.block_until_ready(done)
+                self._put(slab, first_row, device)
 
-    def _put(self, slab: Any, start: int, device: Any) -> Any:
-        """Returns arrays that are ready once the slab is in its place."""
+    def _put(self, slab: Any, start: jax.Array, device: Any) -> None:
         if self.small:
-            self.parts[device] = slab
-            return slab
-        starts = jax.tree.map(lambda x: start * len(x) // self.step, slab)  # A packed row stands for several.
+            self.parts[device] = pk.pack(slab) if self.packs else slab
+            return
         with self._lock:
             if device not in self.parts:
+                like = jax.eval_shape(pk.pack, slab) if self.packs else slab
                 self.parts[device] = jax.tree.map(
-                    lambda x: jnp.zeros((self.length * len(x) // self.step, *x.shape[1:]), x.dtype), slab
+                    lambda x: jnp.zeros((self.length * len(x) // self.step, *x.shape[1:]), x.dtype), like
                 )
-            self.parts[device], done = _insert(self.parts[device], slab, starts)
-        return done
+            self.parts[device] = _insert(self.parts[device], slab, start, packs=self.packs)
+            if start.devices().pop().platform == "cpu":  # Its slab may be the lent memory itself.
+                jax.block_until_ready(self.parts[device])
 
 
-@jax.jit(donate_argnums=0)
-def _insert(whole: Any, slab: Any, starts: Any) -> tuple[Any, jax.Array]:
-    """In place. The second result is there to be waited for, since another thread may donate the first."""
-    whole = jax.tree.map(lambda x, part, start: lax.dynamic_update_slice_in_dim(x, part, start, 0), whole, slab, starts)
-    return whole, jnp.zeros(())
+@jax.jit(donate_argnums=0, static_argnames="packs")
+def _insert(whole: Any, slab: Any, start: jax.Array, *, packs: bool) -> Any:
+    """In place."""
+
+    def insert(x: jax.Array, part: jax.Array) -> jax.Array:
+        rows_in_one = slab.shape[0] // len(part)  # A packed row stands for several.
+        return lax.dynamic_update_slice_in_dim(x, part, start // rows_in_one, 0)
+
+    return jax.tree.map(insert, whole, pk.pack(slab) if packs else slab)
 
 
 def _new(shapes: Any) -> contextlib.AbstractContextManager[Any]:

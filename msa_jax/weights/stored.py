@@ -81,12 +81,13 @@ class StoredWeight:
             out.zeros.reshape(len(rows), groups, -1)[...] = zeros[..., None]
 
     def _read_row_scales(self, way: Spelling, rows: np.ndarray, out: np.ndarray) -> None:
-        pieces, piece_of_row = np.unique(self._stack(way.codes).owners(rows), return_inverse=True)
-        tensors = [self._stack(str(way.row_scales)).tensors[piece] for piece in pieces]
-        factors = np.array([tensor.read().item() for tensor in tensors])
-        if way.divides and not factors.all():
-            raise ValueError(f"{tensors[abs(factors).argmin()].name} is 0; it divides the weights, so it must not be")
-        out[...] = (1 / factors if way.divides else factors)[piece_of_row]
+        runs, stack = list(self._stack(way.codes).runs(rows)), self._stack(str(way.row_scales))
+        pieces = np.array([run.tensor for run in runs])
+        factors = stack.read(pieces, np.empty((len(pieces), 1))).ravel()
+        for run, factor in zip(runs, factors.tolist(), strict=True):
+            if way.divides and not factor:
+                raise ValueError(f"{stack.tensors[run.tensor].name} is 0; it divides the weights, so it must not be")
+            out[run.place] = 1 / factor if way.divides else factor
 
     def _stack(self, suffix: str) -> Stack:
         if suffix not in self._stacks:

@@ -3,10 +3,12 @@
 The `safetensors` package checks a file, but its NumPy reader knows no FP8, so the bytes are read here.
 """
 
+import bisect
+import itertools
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,25 +53,31 @@ class Tensor(NamedTuple):
             raise ValueError(f"{self.name} in {self.path} is {self.dtype}, not one of {', '.join(DTYPES)}")
         return DTYPES[self.dtype]
 
-    def rows(self, start: int, out: np.ndarray) -> np.ndarray:
+    def fill(self, out: np.ndarray, start: int, descriptor: int) -> None:
         """Fills the contiguous `out` from row `start` on, in its own dtype."""
         stored = out if out.dtype == self.element else np.empty(out.shape, self.element)
         left, offset = stored.reshape(-1).view(np.uint8).data, self.offset + start * self.width * stored.itemsize
-        # A file object makes twice as many system calls, and after each a thread must wait for the interpreter.
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            while left:
-                if not (count := os.preadv(descriptor, [left], offset)):
-                    raise ValueError(f"{self.path} was cut short while it was read")
-                left, offset = left[count:], offset + count
-        finally:
-            os.close(descriptor)
+        while left:
+            if not (count := os.preadv(descriptor, [left], offset)):
+                raise ValueError(f"{self.path} was cut short while it was read")
+            left, offset = left[count:], offset + count
         if stored is not out:
             out[...] = stored
-        return out
 
     def read(self) -> np.ndarray:
-        return self.rows(0, np.empty(self.shape, self.element))
+        out = np.empty(self.shape, self.element)
+        with self.path.open("rb") as file:
+            self.fill(out, 0, file.fileno())
+        return out
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one tensor of a stack."""
+
+    tensor: int
+    start: int
+    place: slice
+    """Among the rows that were asked for."""
 
 
 class Stack:
@@ -78,18 +86,30 @@ class Stack:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
         self.width = tensors[0].width
-        self._starts = np.cumsum([0, *(tensor.num_rows for tensor in tensors)])
+        self._starts = list(itertools.accumulate((tensor.num_rows for tensor in tensors), initial=0))
 
-    def owners(self, rows: np.ndarray) -> np.ndarray:
-        """Which tensor each row is in."""
-        return np.searchsorted(self._starts, rows, side="right") - 1
+    def runs(self, rows: np.ndarray) -> Iterator[Run]:
+        breaks = (np.flatnonzero(rows[1:] - rows[:-1] != 1) + 1).tolist()
+        for first, end in itertools.pairwise([0, *breaks, len(rows)]):
+            while first < end:
+                row = int(rows[first])
+                tensor = bisect.bisect(self._starts, row) - 1
+                stop = min(first + self._starts[tensor + 1] - row, end)
+                yield Run(tensor, row - self._starts[tensor], slice(first, stop))
+                first = stop
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Fills `out` with these rows, and reads no other. One read takes a run of consecutive rows of one tensor."""
-        owners = self.owners(rows)
-        breaks = (np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1).tolist()
-        for first, end in zip([0, *breaks], [*breaks, len(rows)], strict=True):
-            self.tensors[owners[first]].rows(int(rows[first] - self._starts[owners[first]]), out[first:end])
+        """Fills `out` with these rows, and reads no other.
+
+        After each system call a thread must wait for the interpreter, so a file is opened once, and a run is one read.
+        """
+        for path, runs in itertools.groupby(self.runs(rows), lambda run: self.tensors[run.tensor].path):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                for run in runs:
+                    self.tensors[run.tensor].fill(out[run.place], run.start, descriptor)
+            finally:
+                os.close(descriptor)
         return out
 
 

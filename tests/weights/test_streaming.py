@@ -29,7 +29,7 @@ def test_any_rows_are_read_across_tensors(tmp_path):
 def test_the_host_holds_only_the_slabs_in_hand(tmp_path, monkeypatch):
     folder = write_m3(tmp_path, "text", sparse=(1,) * 2, moe=(1,) * 2, intermediate_size=1024, num_local_experts=32)
     # A CPU device may keep the host's buffer for its own, which a GPU cannot.
-    monkeypatch.setattr(jax, "device_put", lambda x, put=jax.device_put: put(x).copy())
+    monkeypatch.setattr(jax, "device_put", lambda x, put=jax.device_put: jax.tree.map(jax.numpy.copy, put(x)))
     monkeypatch.setattr(slabs, "pinned_bytes", lambda size: np.empty(size, np.uint8))  # which tracemalloc can see
     monkeypatch.setattr(slabs, "SLAB_BYTES", 2**19)
     monkeypatch.setattr(slabs, "THREADS", 4)  # How many of them hold a slab at once is a matter of timing.
