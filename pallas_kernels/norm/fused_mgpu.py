@@ -1,15 +1,20 @@
 """The residual stream's sum and norm in one launch, on Hopper."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.cache import BF16
 from pallas_kernels.dispatch import at_most, needs
 from pallas_kernels.mosaic import LANES, Ref
+
+SHORTEST_PART = 8 * LANES
+"""One load of 16 bytes for each lane."""
 
 
 def objection(x: jax.Array, update: jax.Array) -> str | None:
@@ -24,25 +29,35 @@ def add_and_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """`[T, hidden]` twice and `[hidden]` -> `[T, hidden]` twice.
 
-    Grid: one CUDA block a row. The row stays in registers from the sum to the norm, so it is read only once.
+    Grid: rows, then parts of a row. The row stays in registers from the sum to the norm. One multiprocessor is slow to
+    move a whole row, so with few rows several each read all of the sum, but read the weight and write for only a part.
     """
     rows, hidden = x.shape
-    layout = mosaic.wide_layout(hidden)
+    most_parts = min(hidden // SHORTEST_PART, mosaic.multiprocessors(interpret) // rows)
+    parts = max((n for n in range(2, most_parts + 1) if hidden % (n * LANES) == 0), default=1)
+    width = hidden // parts
+    layout = mosaic.wide_layout(width)
 
     def kernel(x_ref: Ref, update_ref: Ref, weight_ref: Ref, total_ref: Ref, normed_ref: Ref) -> None:
-        row = lax.axis_index("row")
-        gain = offset + mosaic.load(weight_ref, layout).astype(jnp.float32)
-        total = mosaic.load(x_ref.at[row], layout) + mosaic.load(update_ref.at[row], layout)
-        mosaic.store(total_ref.at[row], total)
-        wide = total.astype(jnp.float32)
-        scale = lax.rsqrt((wide * wide).sum() / hidden + eps)
-        mosaic.store(normed_ref.at[row], (wide * scale * gain).astype(x.dtype))
+        row, part = lax.axis_index("row"), lax.axis_index("part")
+        own, *others = (pl.ds(pl.multiple_of(mosaic.rem(part + i, parts) * width, width), width) for i in range(parts))
+
+        def total_of(columns: pl.Slice) -> jax.Array:
+            return mosaic.load(x_ref.at[row, columns], layout) + mosaic.load(update_ref.at[row, columns], layout)
+
+        gain = offset + mosaic.load(weight_ref.at[own], layout).astype(jnp.float32)
+        totals = [total_of(columns) for columns in (own, *others)]
+        mosaic.store(total_ref.at[row, own], totals[0])
+        wide = [total.astype(jnp.float32) for total in totals]
+        squares = functools.reduce(operator.add, (values * values for values in wide))
+        scale = lax.rsqrt(squares.sum() / hidden + eps)
+        mosaic.store(normed_ref.at[row, own], (wide[0] * scale * gain).astype(x.dtype))
 
     like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return mosaic.launch(
         kernel,
         name="msa_add_and_norm",
-        grid={"row": rows},
+        grid={"row": rows, "part": parts},
         out_type=(like_x, like_x),
         reduces_across_warps=True,
         interpret=interpret,
