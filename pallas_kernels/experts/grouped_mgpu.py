@@ -13,7 +13,8 @@ from pallas_kernels import mosaic
 from pallas_kernels.experts import product_mgpu as product
 from pallas_kernels.experts import rows_mgpu
 from pallas_kernels.experts import tiling as tilings
-from pallas_kernels.experts.product_mgpu import Activation, Job, Matrix, Scratch
+from pallas_kernels.experts.jobs import Job, Matrix, Scratch, patch_bytes
+from pallas_kernels.experts.product_mgpu import Activation
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, Routes, Tiles, combine, route
 from pallas_kernels.experts.tiling import Tiling
@@ -66,7 +67,7 @@ def expert_mlp(
             tiles=likely_tiles,
             rows=routed.shape[1:2],
             columns=routed.shape[2],
-            patch_bytes=product.patch_bytes(matrices),
+            patch_bytes=patch_bytes(matrices),
             gated=activation is not None,
             ragged=True,
             multiprocessors=mosaic.multiprocessors(interpret),

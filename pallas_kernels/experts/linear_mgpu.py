@@ -13,7 +13,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.experts import product_mgpu as product
 from pallas_kernels.experts import tiling as tilings
 from pallas_kernels.experts import widen_mgpu as widen
-from pallas_kernels.experts.product_mgpu import Job, Matrix, Scratch
+from pallas_kernels.experts.jobs import Job, Matrix, Scratch, patch_bytes
 from pallas_kernels.experts.tiling import Tiling
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.packed import PATCH, Packed, pack
@@ -34,7 +34,7 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, interpret: bool) -> list
         tiles=pl.cdiv(len(x), size),
         rows=[matrix.rows for matrix in matrices],
         columns=x.shape[1],
-        patch_bytes=product.patch_bytes(matrices),
+        patch_bytes=patch_bytes(matrices),
         multiprocessors=mosaic.multiprocessors(interpret),
     )
     return products(x, matrices, tiling, interpret=interpret)

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.mosaic import LANES, Ref
 from pallas_kernels.packed import PATCH
 
 AT_ONCE = 16
@@ -41,7 +41,8 @@ def copy(x_ref: Ref, tokens: jax.Array, column: jax.Array, smem: Ref, *, interpr
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, _LAYOUT, swizzled))
     def start(_: mgpu.LaunchContext, source: ir.Value, tokens: mgpu.FragmentedArray, target: ir.Value) -> None:
         i32 = ir.IntegerType.get_signless(32)
-        row, piece = (op(mgpu.thread_idx(), mgpu.c(8, i32)) for op in (arith.divui, arith.remui))
+        lane = arith.remui(mgpu.thread_idx(), mgpu.c(LANES, i32))
+        row, piece = (op(lane, mgpu.c(8, i32)) for op in (arith.divui, arith.remui))
         # The swizzle moves a row's eight pieces about by the row's place among eight.
         place = arith.xori(piece, arith.remui(row, mgpu.c(8, i32)))
         first_target = arith.addi(arith.muli(row, mgpu.c(8, i32)), place)
@@ -65,6 +66,10 @@ def close_group() -> None:
 
 
 def wait(younger: int) -> None:
-    """Until a WGMMA can read what all but the `younger` last groups have copied."""
+    """Until all but the `younger` last groups of this lane have landed."""
     mosaic.instruction(f"cp.async.wait_group {younger};")
-    plgpu.commit_smem()
+
+
+def show_to_wgmma() -> None:
+    """What has landed. This is `plgpu.commit_smem` without its barrier, for a warpgroup that has just passed one."""
+    mosaic.instruction("fence.proxy.async.shared::cta;")

@@ -24,6 +24,8 @@ class Tiling:
     """Tokens in a tile."""
     slices: int = 1
     """Of 64 weight rows, which share the tokens."""
+    consumers: int = 1
+    """Warpgroups with that many slices each: one, or two beside a third that brings the copies."""
     repeats: int = 1
     """How many such sets of rows a CUDA block takes in turn."""
     splits: int = 1
@@ -38,13 +40,15 @@ class Tiling:
     """Smaller sizes, rising, for an expert's tile that is not full."""
 
     def __post_init__(self) -> None:
-        if self.splits > 1 and (self.repeats > 1 or self.narrow):
-            raise ValueError(f"{self} is split, so it must have one repeat and one size")
+        if self.splits > 1 and (self.repeats > 1 or self.consumers > 1 or self.narrow):
+            raise ValueError(f"{self} is split, so it must have one repeat, one consumer and one size")
+        if self.consumers > 1 and (self.consumers, self.slices) != (2, 2):
+            raise ValueError(f"{self} has several consumers, so it must have two, with two slices each")
 
     @property
     def rows(self) -> int:
         """Of the weight, in one CUDA block's stretch."""
-        return PATCH * self.slices * self.repeats
+        return PATCH * self.slices * self.consumers * self.repeats
 
 
 def tile_size(tokens: int) -> int:
@@ -72,6 +76,11 @@ def choose(
     row_patches, patches = math.gcd(*rows) // PATCH, columns // PATCH
     units = tiles * sum(rows) // PATCH  # A unit is one tile times one slice.
 
+    smaller = range(32, size, 32) if size >= LARGE_TILE else (size // 4, size // 2)
+    narrow = tuple(n for n in smaller if n >= 8) if ragged else ()
+    if size >= LARGE_TILE and row_patches % 4 == 0 and units >= 8 * multiprocessors:
+        return _two_consumers(size, narrow, units // 4 // multiprocessors, row_patches // 4, patches, patch_bytes)
+
     # Two slices share a copy of the tokens, but halve the number of CUDA blocks.
     plenty = units >= (2 if size >= LARGE_TILE else 16) * multiprocessors
     slices = 2 if gated or (plenty and row_patches % 2 == 0) else 1
@@ -80,6 +89,8 @@ def choose(
     # Adding up the splits costs as much as a dozen patches do, and more with more tokens.
     room = 2.2 * multiprocessors if size <= 16 else multiprocessors if size <= LARGE_TILE else 0
     splits = max(n for n in (1, 2, 4, 8) if n == 1 or (patches % n == 0 and patches >= 12 * n and blocks * n <= room))
+    if size == 8 and patches >= 48 and patches % 2 == 0 and 3 < blocks / multiprocessors < 8:
+        splits = 2  # These CUDA blocks are long and make only a few waves, so halving them shortens the last.
     patches, blocks = patches // splits, blocks * splits
 
     # A CUDA block with few columns would be over before its copies were up to speed.
@@ -93,8 +104,10 @@ def choose(
     else:
         depth = _largest_divisor(patches, 3 if gated and size <= 16 else 2 if size <= 32 else 1)
 
-    # Three CUDA blocks on a multiprocessor hide each other's waits. The largest tiles have registers for only two.
-    resident = min(pl.cdiv(blocks // repeats, multiprocessors), 2 if size >= LARGE_TILE else 3)
+    # Three CUDA blocks on a multiprocessor hide each other's waits, or five if they are soon over. The largest tiles
+    # have registers for only two.
+    most_resident = 2 if size >= LARGE_TILE else 5 if size <= 16 and patches < 12 else 3
+    resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
     stage_bytes = depth * (slices * patch_bytes + size * PATCH * 2)
     staged = 1 if gated or size >= LARGE_TILE else slices
     staging_bytes = staged * size * PATCH * 2
@@ -102,11 +115,21 @@ def choose(
     free_bytes = _SHARED_MEMORY // resident - staging_bytes - inbox_bytes - 3 * 1024  # for barriers and alignment
     stages = min(max(free_bytes // stage_bytes, 2), patches // depth * repeats, 6)
 
-    smaller = range(32, size, 32) if size >= LARGE_TILE else (size // 4, size // 2)
-    narrow = tuple(n for n in smaller if n >= 8) if ragged and splits == 1 else ()
+    narrow = narrow if splits == 1 else ()
     return Tiling(
         size, slices=slices, repeats=repeats, splits=splits, depth=depth, stages=stages, staged=staged, narrow=narrow
     )
+
+
+def _two_consumers(
+    size: int, narrow: tuple[int, ...], waves: int, stretches: int, patches: int, patch_bytes: int
+) -> Tiling:
+    """For `waves` of work, if each of a tile's `stretches` had a CUDA block. One has a multiprocessor to itself."""
+    # With few columns, much of the time goes to the start and to the results, and no other CUDA block hides that.
+    repeats = _largest_divisor(stretches, min(8, waves // 4)) if patches < 16 else 1
+    tokens_bytes = size * PATCH * 2
+    stages = min((_SHARED_MEMORY - 1024 - 2 * tokens_bytes) // (4 * patch_bytes + tokens_bytes), 6)
+    return Tiling(size, slices=2, consumers=2, repeats=repeats, stages=stages, narrow=narrow)
 
 
 def _largest_divisor(n: int, most: int) -> int:

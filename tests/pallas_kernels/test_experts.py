@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import mosaic
 from pallas_kernels.experts import linear_mgpu, linears
-from pallas_kernels.experts.product_mgpu import Matrix
+from pallas_kernels.experts.jobs import Matrix
 from pallas_kernels.experts.tiling import Tiling
 from pallas_kernels.packed import E2M1, E4M3, E8M0, UINT4, UINT8
 from tests.paged import BF16, FP8, relative_error, rounded
@@ -98,11 +99,20 @@ def test_many_tokens_in_full_and_narrow_tiles(backend):
     check_experts(backend, ids, np.arange(140) < 139, experts=2, kind="mxfp8", hidden=256, inner=128)
 
 
+def test_two_consumers_share_a_ring(backend):
+    """Both products have enough work for that in the interpreter, and more steps than stages."""
+    ids = np.zeros((170, 1), int)
+    ids[::5] = 1
+    check_experts(backend, ids, np.arange(170) != 7, experts=2, kind="nvfp4", hidden=1024, inner=128, shared="mxfp8")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 5, 64, 700])
-def test_experts_at_a_share_of_m3s_width(kind, tokens):
-    """Skewed, so that tiles of every size occur."""
+@pytest.mark.parametrize("tokens", [1, 5, 64, 700, 701])
+def test_experts_at_a_share_of_m3s_width(kind, tokens, monkeypatch):
+    """Skewed, so that tiles of every size occur. The last count is tiled as for a small GPU: with two consumers."""
+    if tokens == 701:
+        monkeypatch.setattr(mosaic, "multiprocessors", lambda interpret: 2)
     rng = np.random.default_rng(tokens)
     ids = np.minimum(rng.geometric(0.4, (tokens, 2)) - 1, 8)
     shared = "bf16" if kind == "bf16" else "mxfp8"
@@ -139,6 +149,7 @@ def test_linear(backend, kind, tokens, rows, columns):
         pytest.param("mxfp8", 3, [64, 64], Tiling(8, splits=2), id="two weights, split"),
         pytest.param("nvfp4", 20, [64], Tiling(32, splits=2), id="split among two owners"),
         pytest.param("int4", 37, [256], Tiling(64, slices=2, repeats=2, depth=2, staged=2), id="repeats"),
+        pytest.param("mxfp8", 130, [512], Tiling(128, slices=2, consumers=2, repeats=2, stages=4), id="two consumers"),
     ],
 )
 def test_the_tilings_of_large_products(backend, kind, tokens, rows, tiling):

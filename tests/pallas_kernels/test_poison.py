@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import mosaic
 from pallas_kernels.norm import add_and_norm
 from pallas_kernels.router import choose_experts
 from tests.paged import BF16
@@ -34,10 +35,12 @@ def before_poison(x):
     raise AssertionError("the allocator put no two buffers side by side")
 
 
-@pytest.mark.parametrize("tokens", [1, 320])
+@pytest.mark.parametrize("tokens", [1, 320, 480])
 @pytest.mark.parametrize("kind", ["bf16", "mxfp8", "nvfp4"])
-def test_a_layers_products_read_nothing_behind_their_arguments(kind, tokens):
+def test_a_layers_products_read_nothing_behind_their_arguments(kind, tokens, monkeypatch):
     """Every token goes to the last two experts, whose last tiles are exactly full."""
+    if tokens == 480:  # A small GPU takes these with two consumers.
+        monkeypatch.setattr(mosaic, "multiprocessors", lambda interpret: 2)
     rng = np.random.default_rng(0)
 
     def weight(*shape):
