@@ -31,7 +31,7 @@ def _start(module: str, function: str, *arguments: object) -> Callable[[], dict]
 
 def jobs() -> dict[str, harness.Job]:
     found: dict[str, tuple] = {f"model:{name}": ("whole_model", "share", text) for name, text in COMMANDS.items()}
-    found |= {f"splits:{count}": ("whole_model", "with_fixed_splits", count) for count in FIXED_SPLITS}
+    found |= {f"splits:{count or 'table'}": ("whole_model", "with_splits", count) for count in (None, *FIXED_SPLITS)}
     found |= {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
     if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
         found |= {f"peers:{name}": ("peers", "sparse", name) for name in CASES}

@@ -115,7 +115,7 @@ def profile(results: Results) -> str:
 
 
 def fixed_splits(results: Results) -> str:
-    jobs = {"The table's": "model:nvfp4 1x8"} | {f"Always {count}": f"splits:{count}" for count in FIXED_SPLITS}
+    jobs = {"The table's": "splits:table"} | {f"Always {count}": f"splits:{count}" for count in FIXED_SPLITS}
     rows = [
         [label, *(f"{case['kernel_ms']:.2f}" for case in steps(results[job], DECODES))] for label, job in jobs.items()
     ]

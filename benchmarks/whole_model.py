@@ -41,11 +41,12 @@ def share(command: str) -> Callable[[], dict]:
     return functools.partial(_measure, command)
 
 
-def with_fixed_splits(splits: int) -> Callable[[], dict]:
-    """The decoding of "nvfp4 1x8", with one choice in the place of the dispatch table."""
+def with_splits(splits: int | None) -> Callable[[], dict]:
+    """The decoding of "nvfp4 1x8", with one choice in the place of the dispatch table, or for None with the table."""
     from pallas_kernels.attention import policy
 
-    mock.patch.object(policy, "rung", return_value=splits).start()
+    if splits:
+        mock.patch.object(policy, "rung", return_value=splits).start()
     return share(f"{_NVFP4} --mesh 1x8 --num-pages 4400 --prefill 0 --chunk-size 128")
 
 
