@@ -7,9 +7,6 @@ from pathlib import Path
 
 # The interpreter blocks one of XLA's threads for each warpgroup, and deadlocks if there are only as many as cores.
 os.environ.setdefault("PJRT_NPROC", "8")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    # The other workers have the other cores, on which PyTorch's and NumPy's threads would spin while they wait.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import pytest
@@ -38,6 +35,15 @@ def pytest_configure(config):
     os.environ["XDG_CONFIG_HOME"] = os.path.join(os.environ["MSA_TEST_HOME"], "config")
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     jax.config.update("jax_compilation_cache_dir", None)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The other workers have the other cores, on which PyTorch's and NumPy's threads would spin while they wait.
+
+    This runs before a worker starts, since a plugin may import NumPy there before this file is read.
+    """
+    os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"))
 
 
 def pytest_collection_modifyitems(items):
