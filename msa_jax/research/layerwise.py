@@ -51,16 +51,26 @@ class Chunks(list[Chunk]):
             end = min(start + sizes.chunk_size, int(self._ends[first : first + sizes.max_batch][-1]))
             self.append(Chunk(start, end - start, slice(first, int(np.searchsorted(self._ends, end)) + 1)))
             start = end
+        # Sent later, they would wait behind the next layer's weights, and the device with them.
+        self._on_device = jax.device_put([self._describe(chunk) for chunk in self])
 
     def spans(self, index: int) -> pk.Spans:
-        start, num_tokens, own = self[index]
+        return _spans(self._on_device[index], self.num_pages, self.sizes.table_width, self.sizes.chunk_size)
+
+    def _describe(self, chunk: Chunk) -> np.ndarray:
+        """`[3, max_batch]`: each sequence's first page, its tokens in this chunk, and its tokens so far."""
+        start, num_tokens, own = chunk
         starts, ends = self._starts[own], np.minimum(self._ends[own], start + num_tokens)
-        first_pages, q_lens, kv_lens = (
-            np.pad(x, (0, self.sizes.max_batch - len(x))).astype(np.int32)
-            for x in (self._first_pages[own] % self.num_pages, ends - np.maximum(starts, start), ends - starts)
-        )
-        table = (first_pages[:, None] + np.arange(self.sizes.table_width, dtype=np.int32)) % self.num_pages
-        return pk.Spans(jnp.asarray(table), jnp.asarray(q_lens), jnp.asarray(kv_lens), self.sizes.chunk_size)
+        rows = np.stack([self._first_pages[own] % self.num_pages, ends - np.maximum(starts, start), ends - starts])
+        return np.pad(rows, ((0, 0), (0, self.sizes.max_batch - len(ends)))).astype(np.int32)
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _spans(described: jax.Array, num_pages: int, width: int, chunk_size: int) -> pk.Spans:
+    first_pages, q_lens, kv_lens = described
+    return pk.Spans(
+        (first_pages[:, None] + jnp.arange(width, dtype=jnp.int32)) % num_pages, q_lens, kv_lens, chunk_size
+    )
 
 
 @functools.cache

@@ -92,7 +92,7 @@ class Passes:
 
     def layer(self, layer: DecoderLayer, number: int, entering: Stream) -> Stream:
         leaving = self.stream(number + 1)
-        cache = layer.attention.init_cache(self.chunks.num_pages, self.kv_dtype)
+        cache = _empty_cache(layer, self.chunks.num_pages, self.kv_dtype)
 
         def run(index: int) -> tuple[jax.Array, Choices]:
             nonlocal cache
@@ -171,6 +171,12 @@ class Passes:
         room = free - weights - cache - workspace_bytes(self.config, self.chunks.sizes, self.model.dtype.itemsize)
         # An allocator cannot hand out every last byte, and other programs need the host's memory too.
         return max(int(room * (0.8 if device.memory_stats() else 0.25)), 0)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _empty_cache(layer: DecoderLayer, num_pages: int, kv_dtype: DTypeLike) -> pk.Cache:
+    """Under `jit`, so that not even a zero has to be sent while the next layer's weights fill the bus."""
+    return layer.attention.init_cache(num_pages, kv_dtype)
 
 
 @jax.jit

@@ -1,7 +1,8 @@
 """A checkpoint a part at a time, for a model that the device cannot hold whole."""
 
+import collections
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -56,14 +57,13 @@ def read_part(checkpoint: Checkpoint | Transformer, part: Part) -> Any:
 
 def read_ahead(checkpoint: Checkpoint, parts: Sequence[Part]) -> Generator[Any, None, None]:
     """The modules in turn, each read while the one before is in use. Each is good only until the next is asked for."""
-    if not parts:
-        return
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(read_part, checkpoint, parts[0])
-        for following in *parts[1:], None:
-            module = coming.result()
-            if following is not None:
-                coming = reader.submit(read_part, checkpoint, following)
+    coming: collections.deque[Future[Any]] = collections.deque()
+    # If reading is the slower, a part is asked for before the last has arrived, so the slabs never pause between them.
+    # A saved model is read by Orbax, which is given one part at a time.
+    with ThreadPoolExecutor(1 if checkpoint.manifest else 2) as pool:
+        for index in range(len(parts)):
+            coming.extend([pool.submit(read_part, checkpoint, part) for part in parts[index + len(coming) : index + 2]])
+            module = coming.popleft().result()
             yield module
             # The caller's variables still refer to it, and would keep a third part in memory during the next read.
             for array in jax.tree.leaves(module):

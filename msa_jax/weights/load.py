@@ -21,7 +21,7 @@ from msa_jax.weights.names import count_mtp, spellings
 from msa_jax.weights.parameters import abstract_model, fill, parameters
 from msa_jax.weights.placing import set_mesh
 from msa_jax.weights.saved import MANIFEST, Manifest, restore
-from msa_jax.weights.slabs import Buffers, read_weights
+from msa_jax.weights.slabs import Readers, read_weights
 from msa_jax.weights.sources import Source, pin, read_json, resolve
 
 _EMBEDDING = "embed_tokens.weight"
@@ -94,7 +94,7 @@ class Checkpoint:
     ) -> None:
         self.source = source
         self.mesh = mesh
-        self._buffers = Buffers()
+        self._readers = Readers()
         self.manifest = read_manifest(source)
         config = self.manifest.config if self.manifest else read_config(resolve(source, CONFIG_FILES))
         if num_layers is not None:
@@ -132,7 +132,7 @@ class Checkpoint:
         if self.manifest:
             return restore(self.source, self.manifest, wanted, self.mesh, progress)
         stored = {name: self.stored[name] for name in wanted}
-        return read_weights(stored, self.model.config, self.mesh, progress, self._buffers)
+        return read_weights(stored, self.model.config, self.mesh, progress, self._readers)
 
     def check_unchanged(self) -> None:
         """A run that reads a layer at a time could otherwise mix two models."""

@@ -30,20 +30,20 @@ from msa_jax.weights.progress import loading
 from msa_jax.weights.stored import StoredWeight
 from pallas_kernels.packed import PATCH
 
-THREADS = 24
-"""More than reading needs, since on a device that is computing, a slab waits about as long as it took to read."""
+THREADS = 16
 SLAB_BYTES = 2**26
 
 
-class Buffers:
-    """The host's memory for slabs. It is used again, since touching new memory costs more than the copy into it."""
+class Readers:
+    """The threads that take slabs, in the order that they were asked for, and the host's memory for those slabs."""
 
     def __init__(self) -> None:
+        self.threads = ThreadPoolExecutor(THREADS)
         self._free: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
 
     @contextlib.contextmanager
     def lent(self, shapes: Any) -> Iterator[Any]:
-        """Arrays of these shapes."""
+        """Arrays of these shapes. Memory is used again, since touching new memory costs more than the copy into it."""
         likes, tree = jax.tree.flatten(shapes)
         ends = np.cumsum([-(-num_bytes(like) // 64) * 64 for like in likes])
         memory = np.empty(0, np.uint8)
@@ -70,21 +70,21 @@ def read_weights(
     config: ModelConfig,
     mesh: Mesh | None = None,
     progress: bool = True,
-    buffers: Buffers | None = None,
+    readers: Readers | None = None,
 ) -> dict[str, Any]:
     """Each parameter on its devices. A process reads only the rows that its own devices hold, and those once."""
     places = {name: checked_placement(name, x.like, config, mesh) for name, x in weights.items() if mesh}
     shares = {name: _shares(weight, places.get(name, Placement()), mesh) for name, weight in weights.items()}
     slabs = [(share, start) for group in shares.values() for share in group for start in share.starts]
-    buffers = buffers or Buffers()
+    readers = readers or Readers()
 
     def load(slab: tuple[_Share, int]) -> float:
         share, start = slab
-        share.load(start, buffers)
+        share.load(start, readers)
         return share.slab_bytes
 
-    with loading(sum(share.slab_bytes for share, _ in slabs), progress) as advance, ThreadPoolExecutor(THREADS) as pool:
-        for size in pool.map(load, _new_shapes_first(slabs)):
+    with loading(sum(share.slab_bytes for share, _ in slabs), progress) as advance:
+        for size in readers.threads.map(load, _new_shapes_first(slabs)):
             advance(size)
     parts = {name: [part for share in group for part in share.parts.values()] for name, group in shares.items()}
     if mesh is None:
@@ -115,11 +115,11 @@ class _Share:
         self.small = size <= SLAB_BYTES / 8
         """Then it is read into new memory and sent as it is. A CPU device may keep that memory for its own."""
 
-    def load(self, start: int, buffers: Buffers) -> None:
+    def load(self, start: int, readers: Readers) -> None:
         like, axes = self.weight.like, [self.axes[0][start : start + self.step], *self.axes[1:]]
         rows = np.ravel_multi_index(np.ix_(*axes), like.shape[: len(axes)])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows.size, *x.shape[len(axes) :]), x.dtype), like)
-        with _new(shapes) if self.small else buffers.lent(shapes) as flat:
+        with _new(shapes) if self.small else readers.lent(shapes) as flat:
             self.weight.read(rows.ravel(), flat)
             self._send(flat, rows.shape, start)
 
@@ -149,13 +149,20 @@ class _Share:
             return
         with self._lock:
             if device not in self.parts:
-                like = jax.eval_shape(pk.pack, slab) if self.packs else slab
-                self.parts[device] = jax.tree.map(
-                    lambda x: jnp.zeros((self.length * len(x) // self.step, *x.shape[1:]), x.dtype), like
-                )
+                self.parts[device] = _blank(slab, length=self.length, packs=self.packs)
             self.parts[device] = _insert(self.parts[device], slab, start, packs=self.packs)
             if start.devices().pop().platform == "cpu":  # Its slab may be the lent memory itself.
                 jax.block_until_ready(self.parts[device])
+
+
+@jax.jit(static_argnames=("length", "packs"))
+def _blank(slab: Any, *, length: int, packs: bool) -> Any:
+    """Room for `length` such rows. Outside `jit` the zero would be sent, and the device would wait behind the slabs."""
+
+    def blank(part: jax.Array) -> jax.Array:
+        return jnp.zeros((length * len(part) // slab.shape[0], *part.shape[1:]), part.dtype)
+
+    return jax.tree.map(blank, jax.eval_shape(pk.pack, slab) if packs else slab)
 
 
 @jax.jit(donate_argnums=0, static_argnames="packs")

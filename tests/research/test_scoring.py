@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from msa_jax.parity.dump import read_dump
 from msa_jax.research import passes, score_by_layers, scoring
 from msa_jax.research.layerwise import Chunks
 from msa_jax.trees import num_bytes
+from msa_jax.weights import layers
+from msa_jax.weights.load import Checkpoint
 from tests.chats import m3_tokenizer
 from tests.checkpoints import random_tokens, torch_logits, write_llama, write_m3
 from tests.quantized import quantize
@@ -116,6 +119,29 @@ def test_the_device_holds_two_layers_and_the_chunks_that_fit(folder, expected, m
     seen = watch_memory(passes, "run_chunk")
     assert_same(score_by_layers(folder, PROMPTS, capture=True, **OPTIONS), expected)
     assert 1.9 * layer < max(seen) < 2.5 * layer
+
+
+def test_a_layer_sends_the_device_nothing_that_would_wait_behind_the_weights(folder, expected, monkeypatch):
+    def guarded(*arguments, run=passes.Passes.layer):
+        with jax.transfer_guard_host_to_device("disallow_explicit"):
+            return run(*arguments)
+
+    monkeypatch.setattr(passes.Passes, "layer", guarded)
+    assert score_by_layers(folder, PROMPTS, **OPTIONS) == expected
+
+
+def test_a_part_is_asked_for_once_there_is_room_for_it(folder, monkeypatch):
+    """Each part but the last arrives only after the next has been asked for, which must follow the one before's end."""
+    asked, arrays = [threading.Event() for _ in range(4)], {}
+
+    def read(_, part):
+        assert all(arrays[earlier].is_deleted() for earlier in range(part - 1))
+        asked[part].set()
+        assert part == 3 or asked[part + 1].wait(60)
+        return arrays.setdefault(part, jax.device_put(part))
+
+    monkeypatch.setattr(layers, "read_part", read)
+    assert [int(part) for part in layers.read_ahead(Checkpoint(folder, "float32"), range(4))] == [0, 1, 2, 3]
 
 
 def test_a_run_that_is_stopped_goes_on_from_its_last_save(folder, expected, tmp_path, monkeypatch):
