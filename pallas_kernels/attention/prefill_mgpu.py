@@ -20,6 +20,7 @@ from pallas_kernels.spans import Spans, places_in_tiles
 ALWAYS_SORTED = 1.3
 """Above 1, since a few tiles on their own keep the sorted kernel for as long as some hundred do."""
 SORTED_WITH_OTHERS = 0.75
+"""Scaled by how full the tile is. Otherwise a request's short last tile would keep the flash kernel on its own."""
 MOSTLY_SCATTERED = 0.92
 """From this mean on, the sorted kernel has work anyway. A near tie then goes to it, as one kernel beats two halves."""
 
@@ -43,7 +44,7 @@ def sparse(
         return flash_mgpu.attend(q, cache, spans, unions, scale=scale, interpret=interpret)
 
     lists = len(tiles.row) * groups
-    by_page = scattered(unions.costs[:lists] / tile_cost, weights=jnp.repeat(tiles.live, groups))
+    by_page = scattered(unions.costs[:lists] / tile_cost, fill=jnp.repeat(tiles.live, groups) / size)
     tile_of_row, _ = places_in_tiles(tiles, rows)
     united = ~by_page.reshape(-1, groups)[tile_of_row] & (tile_of_row >= 0)[:, None]
     others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, scale=scale, interpret=interpret)
@@ -51,7 +52,7 @@ def sparse(
     return flash_mgpu.attend(q, cache, spans, unions, others, scale=scale, interpret=interpret)
 
 
-def scattered(costs: jax.Array, weights: jax.Array) -> jax.Array:
-    """Which unions to leave to the sorted kernel, given their relative costs and their numbers of tokens."""
-    mostly = ((jnp.minimum(costs, ALWAYS_SORTED) - MOSTLY_SCATTERED) * weights).sum() > 0
-    return costs > jnp.where(mostly, SORTED_WITH_OTHERS, ALWAYS_SORTED)
+def scattered(costs: jax.Array, fill: jax.Array) -> jax.Array:
+    """Which unions to leave to the sorted kernel, given their relative costs and how full their tiles are."""
+    mostly = ((jnp.minimum(costs, ALWAYS_SORTED) - MOSTLY_SCATTERED) * fill).sum() > 0
+    return costs > jnp.where(mostly, SORTED_WITH_OTHERS * fill, ALWAYS_SORTED)

@@ -93,7 +93,7 @@ def test_a_tile_keeps_its_union_only_where_tokens_agree(backend):
     choices = unions_mgpu.tile_choices(jnp.asarray(blocks), tiles, batch.spans.page_table, batch.cache.num_pages)
     unions = unions_mgpu.unite(choices, size=12, part=4, width=WIDE, limit=53, interpret=backend == "interpret")
     costs, lengths = unions.costs[: len(choices)], unions.lengths[: len(choices)]
-    by_page = prefill_mgpu.scattered(costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2))
+    by_page = prefill_mgpu.scattered(costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2) / 12)
     assert jnp.where(by_page, -1, lengths).reshape(-1, 2).T.tolist() == [[5, 3, -1, 3, 0, 0, 0]] * 2
     for tile, group in [(0, 0), (0, 1), (3, 0)]:
         chosen, own = blocks[tiles.row[tile] :][:12, group], 2 * tile + group
@@ -109,6 +109,12 @@ def test_a_near_tie_goes_the_way_of_most_tiles():
 
     assert scattered(0.5, 0.5, 0.6, 1.1, 9) == [False, False, False, False, True]
     assert scattered(0.5, 0.9, 1.1, 1.1, 9) == [False, True, True, True, True]
+
+
+def test_a_short_tile_is_sorted_only_if_most_tiles_are():
+    fill = jnp.array([1, 1, 1 / 3, 1 / 3, 0])
+    assert prefill_mgpu.scattered(jnp.array([2, 2, 0.7, 0.2, 0]), fill).tolist() == [True, True, True, False, False]
+    assert not prefill_mgpu.scattered(jnp.array([0.5, 0.5, 0.7, 0.2, 0]), fill).any()
 
 
 @pytest.mark.parametrize("shape", MIXED_SHAPES)
