@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
@@ -105,7 +106,8 @@ class Checkpoint:
         self.model = abstract_model(config, dtype, index_dtype, modules, tower)
         """Its parameters are only shapes."""
         if self.manifest:
-            self.fingerprint = self._fingerprint()
+            # Each save draws a new name, and never writes into an earlier one's folder.
+            self.fingerprint = self.manifest.weights
             return
         for download in False, True:  # What the headers rule out is refused before the weights are downloaded.
             self.shards = Shards(source, num_layers, mtp=modules > 0, vision=vision, download=download)
@@ -119,7 +121,9 @@ class Checkpoint:
             self.stored = self.shards.plan(parameters(self.model), config, extras_allowed=True)
             if self.shards.readable:
                 break
-        self.fingerprint = self._fingerprint()
+        self._stamps = {path: _stamp(path) for path in sorted([self.shards.folder / "config.json", *self.shards.paths])}
+        self.fingerprint = hashlib.sha256(repr(list(self._stamps.values())).encode()).hexdigest()
+        """Changes whenever the config or a file of weights is written. To hash the weights would take a whole pass."""
 
     def load(self) -> Transformer:
         model = nnx.clone(self.model)
@@ -134,18 +138,18 @@ class Checkpoint:
         stored = {name: self.stored[name] for name in wanted}
         return read_weights(stored, self.model.config, self.mesh, progress, self._readers)
 
-    def check_unchanged(self) -> None:
-        """A run that reads a layer at a time could otherwise mix two models."""
-        if self._fingerprint() != self.fingerprint:
+    def check_unchanged(self, names: Iterable[str]) -> None:
+        """Checks the files of these parameters. A run that reads a layer at a time could otherwise mix two models."""
+        if self.manifest:
+            return
+        paths = {path for name in names for path in self.stored[name].paths()}
+        if any(_stamp(path) != self._stamps[path] for path in paths):
             raise ValueError(f"the files of source='{self.source}' changed while it was being read")
 
-    def _fingerprint(self) -> str:
-        """Changes whenever the config or a file of weights is written. To hash the weights would take a whole pass."""
-        if self.manifest:
-            return self.manifest.weights  # Each save draws a new name, and never writes into an earlier one's folder.
-        paths = sorted([self.shards.folder / "config.json", *self.shards.paths])
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return hashlib.sha256(repr(files).encode()).hexdigest()
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
 
 
 def stored_formats(source: Source) -> Callable[[str], str | None]:
