@@ -32,7 +32,7 @@ def before_poison(x):
             assert copy.unsafe_buffer_pointer() == address
             return copy, guard
         blanks[address + stride] = guard
-    raise AssertionError("the allocator put no two buffers side by side")
+    raise AssertionError("no two buffers lay side by side; these tests need JAX's default allocator")
 
 
 @pytest.mark.parametrize("tokens", [1, 320, 480])
