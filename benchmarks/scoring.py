@@ -4,6 +4,7 @@
 
 `benchmarks.large_checkpoint` writes such a folder. Reading brings a part to the device, and computing passes all tokens
 through a part that is there. Each is timed on one part of each kind, after a first try that compiles, and added up.
+The first whole call is also the first to read the other layers' files.
 """
 
 import argparse
@@ -66,12 +67,14 @@ def main() -> None:
     prompt = np.random.default_rng(0).integers(Scorer(options.folder).config.vocab_size, size=options.tokens)
     with tempfile.TemporaryDirectory() as scratch:
         totals = apart(options.folder, prompt, Path(scratch))
-    gc.collect()
     print("in all:", json.dumps({name: round(total, 2) for name, total in totals.items()}), flush=True)
-    start = time.perf_counter()
-    (scored,) = score_by_layers(options.folder, [prompt])
-    taken = time.perf_counter() - start
-    print(f"score_by_layers: {taken:.2f} s, {taken / max(totals['read_s'], totals['compute_s']):.2f} times the longer")
+    longer = max(totals["read_s"], totals["compute_s"])
+    for name in "first call", "second call", "third call":
+        gc.collect()
+        start = time.perf_counter()
+        (scored,) = score_by_layers(options.folder, [prompt])
+        taken = time.perf_counter() - start
+        print(f"score_by_layers, {name}: {taken:.2f} s, {taken / longer:.2f} times the longer", flush=True)
     print(f"mean log-probability {np.mean(scored.logprobs):.3f}")
     if memory := jax.local_devices()[0].memory_stats():
         print(f"JAX may use {memory['bytes_limit'] / 1e9:.1f} GB; its peak was {memory['peak_bytes_in_use'] / 1e9:.1f}")
