@@ -50,7 +50,7 @@ def read_part(checkpoint: Checkpoint | Transformer, part: Part) -> Any:
     names = _names(checkpoint.model, part)
     module = nnx.clone(part_of(checkpoint.model, part))
     arrays = checkpoint.read({names[name]: like for name, like in parameters(module).items()}, progress=False)
-    checkpoint.check_unchanged(names.values())
+    checkpoint.check_unchanged()
     fill(module, {name: arrays[whole] for name, whole in names.items()})
     return module
 
@@ -74,7 +74,7 @@ def read_to_host(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
     """Each parameter as a save holds it, in the order of their names. The device has only one at a time."""
     for name, like in sorted(parameters(checkpoint.model).items()):
         weight = jax.device_get(as_stored(checkpoint.read({name: like}, progress=False)[name]))
-        checkpoint.check_unchanged([name])
+        checkpoint.check_unchanged()
         yield name, weight
 
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import nnx
@@ -106,8 +105,7 @@ class Checkpoint:
         self.model = abstract_model(config, dtype, index_dtype, modules, tower)
         """Its parameters are only shapes."""
         if self.manifest:
-            # Each save draws a new name, and never writes into an earlier one's folder.
-            self.fingerprint = self.manifest.weights
+            self.fingerprint = self._fingerprint()
             return
         for download in False, True:  # What the headers rule out is refused before the weights are downloaded.
             self.shards = Shards(source, num_layers, mtp=modules > 0, vision=vision, download=download)
@@ -121,9 +119,7 @@ class Checkpoint:
             self.stored = self.shards.plan(parameters(self.model), config, extras_allowed=True)
             if self.shards.readable:
                 break
-        self._stamps = {path: _stamp(path) for path in sorted([self.shards.folder / "config.json", *self.shards.paths])}
-        self.fingerprint = hashlib.sha256(repr(list(self._stamps.values())).encode()).hexdigest()
-        """Changes whenever the config or a file of weights is written. To hash the weights would take a whole pass."""
+        self.fingerprint = self._fingerprint()
 
     def load(self) -> Transformer:
         model = nnx.clone(self.model)
@@ -138,18 +134,18 @@ class Checkpoint:
         stored = {name: self.stored[name] for name in wanted}
         return read_weights(stored, self.model.config, self.mesh, progress, self._readers)
 
-    def check_unchanged(self, names: Iterable[str]) -> None:
-        """Checks the files of these parameters. A run that reads a layer at a time could otherwise mix two models."""
-        if self.manifest:
-            return
-        paths = {path for name in names for path in self.stored[name].paths()}
-        if any(_stamp(path) != self._stamps[path] for path in paths):
+    def check_unchanged(self) -> None:
+        """A run that reads a layer at a time could otherwise mix two models."""
+        if self._fingerprint() != self.fingerprint:
             raise ValueError(f"the files of source='{self.source}' changed while it was being read")
 
-
-def _stamp(path: Path) -> tuple[str, int, int]:
-    status = path.stat()
-    return path.name, status.st_size, status.st_mtime_ns
+    def _fingerprint(self) -> str:
+        """Changes whenever the config or a file of weights is written. To hash the weights would take a whole pass."""
+        if self.manifest:
+            return self.manifest.weights  # Each save draws a new name, and never writes into an earlier one's folder.
+        paths = sorted([self.shards.folder / "config.json", *self.shards.paths])
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
 def stored_formats(source: Source) -> Callable[[str], str | None]:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -44,9 +43,6 @@ class StoredWeight:
             for piece, shape in self.pieces.items()
             for suffix, entry in _by_suffix(shape, self.spelling, self._int4_groups).items()
         }
-
-    def paths(self) -> set[Path]:
-        return {self._tensors[name].path for name in self.expected()}
 
     def read(self, rows: np.ndarray, out: Any) -> None:
         """Fills `out`, which is `like` with only these rows, and with its leading axes flattened."""
