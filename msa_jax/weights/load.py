@@ -144,7 +144,8 @@ class Checkpoint:
         if self.manifest:
             return self.manifest.weights  # Each save draws a new name, and never writes into an earlier one's folder.
         paths = sorted([self.shards.folder / "config.json", *self.shards.paths])
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        stats = [(path.name, path.stat()) for path in paths]
+        files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
         return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
