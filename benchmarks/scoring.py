@@ -4,7 +4,6 @@
 
 `benchmarks.large_checkpoint` writes such a folder. Reading brings a part to the device, and computing passes all tokens
 through a part that is there. Each is timed on one part of each kind, after a first try that compiles, and added up.
-The first whole call is also the first to read the other layers' files.
 """
 
 import argparse
