@@ -111,8 +111,11 @@ class Shards:
         self.folder, file = _weights_file(source)
         files = [file]
         if file.endswith(".json"):
-            homes = _read_index(self.folder / file)
-            files = sorted({home for name, home in homes.items() if not skipped(canonical(name))})
+            needed: set[str] = set()
+            for name, home in _read_index(self.folder / file).items():
+                if home not in needed and not skipped(canonical(name)):
+                    needed.add(home)
+            files = sorted(needed)
         headers = None if download else _headers_on_hub(source, files)
         self.readable = headers is None
         if headers is None:

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from msa_jax.config import ModelConfig
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
+from msa_jax.model.transformer import DecoderLayer, MTPModule
 from msa_jax.vision.tower import VisionTower
 
 
@@ -19,15 +20,26 @@ def abstract_model(
     mtp_modules: int = 0,
     vision: VisionConfig | None = None,
 ) -> Transformer:
-    """A model whose parameters are only shapes and dtypes. It takes no memory."""
+    """A model whose parameters are only shapes and dtypes. It takes no memory.
+
+    Tracing a layer's initializers is slow, so one layer of each kind is built, and the rest are copies.
+    """
+    kinds = list(zip(config.sparse_layers, config.moe_layers, strict=True))
+    distinct = sorted(set(kinds))
 
     def build() -> Transformer:
-        model = Transformer(config, dtype=dtype, index_dtype=index_dtype, mtp_modules=mtp_modules, rngs=nnx.Rngs(0))
+        model = Transformer(config.first_layers(1), dtype=dtype, index_dtype=index_dtype, rngs=nnx.Rngs(0))
+        options: dict[str, Any] = {"dtype": model.dtype, "index_dtype": model.index_dtype, "rngs": nnx.Rngs(0)}
+        model.config = config
+        model.layers = nnx.List(DecoderLayer(config, sparse=sparse, moe=moe, **options) for sparse, moe in distinct)
+        model.mtp = nnx.List(MTPModule(config, **options) for _ in range(mtp_modules))
         if vision is not None:
             model.vision = VisionTower(vision, config.hidden_size, dtype=model.dtype, rngs=nnx.Rngs(0))
         return model
 
-    return nnx.eval_shape(build)
+    model = nnx.eval_shape(build)
+    model.layers = nnx.List(nnx.clone(model.layers[distinct.index(kind)]) for kind in kinds)
+    return model
 
 
 def parameters(model: nnx.Module) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import types
@@ -7,8 +8,10 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+from msa_jax.model import Transformer
 from msa_jax.weights import load_config, load_model, load_tokenizer, resolve
 from msa_jax.weights.parameters import abstract_model, parameters
 from msa_jax.weights.tensors import list_tensors
@@ -52,6 +55,16 @@ def test_experts_one_by_one_and_stacked_give_the_same_weights(original, tmp_path
 def test_the_released_config_has_the_released_number_of_text_parameters():
     model = abstract_model(load_config("minimax-m3"), "bfloat16")
     assert sum(x.size for x in parameters(model).values()) == 426_174_572_928
+
+
+def test_a_model_of_shapes_is_what_the_constructor_builds():
+    kinds = {"sparse_layers": (False, True, True, False, True), "moe_layers": (False, True, False, True, True)}
+    config = dataclasses.replace(load_config("minimax-m3"), **kinds)
+    options = {"dtype": "bfloat16", "index_dtype": "float8_e4m3fn", "mtp_modules": 2}
+    built = nnx.eval_shape(lambda: Transformer(config, **options, rngs=nnx.Rngs(0)))
+    model = abstract_model(config, **options)
+    assert nnx.graphdef(model) == nnx.graphdef(built)
+    assert parameters(model) == parameters(built)
 
 
 def test_norms_and_routers_stay_in_float32(original):
