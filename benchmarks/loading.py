@@ -3,8 +3,8 @@
     python -m benchmarks.loading FOLDER --layers 5
 
 `benchmarks.large_checkpoint` writes such a folder, whose first five layers make 22 GB with the vocabulary. The files
-are read from the system's cache if it holds them, and with `--cold` from the disk. The baselines use the loader's
-threads. In `both_s` each of those reads a piece and copies it, which shows how far this host can overlap the two.
+are read from the system's cache if it holds them, and with `--cold` from the disk. The baselines are bare loops over
+pinned memory. In `both_s` each thread reads a piece and copies it, which shows how far this host can overlap the two.
 """
 
 import argparse
@@ -28,6 +28,9 @@ from msa_jax.weights.hugging_face import Shards
 from msa_jax.weights.load import Checkpoint
 from pallas_kernels import timing
 
+THREADS = 16
+PIECE_BYTES = 2**26
+
 
 def seconds(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
@@ -44,12 +47,12 @@ def evict(files: set[Path]) -> None:
 
 
 def baselines(files: set[Path], timed: Callable[[Callable[[], Any]], float]) -> dict[str, float]:
-    pieces = [(path, start) for path in sorted(files) for start in range(0, path.stat().st_size, slabs.SLAB_BYTES)]
+    pieces = [(path, start) for path in sorted(files) for start in range(0, path.stat().st_size, PIECE_BYTES)]
     size = sum(path.stat().st_size for path in files)
-    buffers = [np.ones(slabs.SLAB_BYTES, np.uint8) for _ in range(slabs.THREADS)]
+    buffers = [slabs.pinned_bytes(PIECE_BYTES) for _ in range(THREADS)]
 
     def read(thread: int, then_copy: bool = False) -> None:
-        for path, start in pieces[thread :: slabs.THREADS]:
+        for path, start in pieces[thread::THREADS]:
             with path.open("rb") as file:
                 file.seek(start)
                 count = file.readinto(buffers[thread])
@@ -57,13 +60,12 @@ def baselines(files: set[Path], timed: Callable[[Callable[[], Any]], float]) -> 
                 jax.device_put(buffers[thread][:count]).block_until_ready()
 
     def copy(thread: int) -> None:
-        for _ in range(thread, round(size / slabs.SLAB_BYTES), slabs.THREADS):
+        for _ in range(thread, round(size / PIECE_BYTES), THREADS):
             jax.device_put(buffers[thread]).block_until_ready()
 
-    with ThreadPoolExecutor(slabs.THREADS) as pool:
-        jax.block_until_ready(list(pool.map(jax.device_put, buffers)))  # The first copies allocate pinned memory.
+    with ThreadPoolExecutor(THREADS) as pool:
         steps = {"read_s": read, "copy_s": copy, "both_s": functools.partial(read, then_copy=True)}
-        times = {name: timed(lambda f=step: list(pool.map(f, range(slabs.THREADS)))) for name, step in steps.items()}
+        times = {name: timed(lambda f=step: list(pool.map(f, range(THREADS)))) for name, step in steps.items()}
     return {"gb": round(size / 1e9, 2), **times}
 
 
@@ -84,19 +86,22 @@ def main() -> None:
     use_compile_cache()
     files = Shards(options.folder, options.layers).paths
 
-    def timed(call: Callable[[], Any]) -> float:
+    def once(call: Callable[[], Any]) -> float:
         if options.cold:
             evict(files)
         return seconds(call)
 
+    def timed(call: Callable[[], Any]) -> float:
+        return min(once(call) for _ in range(1 if options.cold else 3))
+
+    # The loads come first, since the baselines would start the compiler and pin memory for them.
+    jax.devices()
+    load = functools.partial(load_model, options.folder, "bfloat16", num_layers=options.layers)
+    loads = {"the first load, with compilation": once(load), "a later load": timed(load)}
     figures = baselines(files, timed)
     print(json.dumps(figures), flush=True)
-    load = functools.partial(load_model, options.folder, "bfloat16", num_layers=options.layers)
-    for name in "first load, with compilation", "second load":
-        taken = timed(load)
-        print(
-            f"{name}: {taken} s, {taken / max(figures['read_s'], figures['copy_s']):.2f} times the longer", flush=True
-        )
+    for name, taken in loads.items():
+        print(f"{name}: {taken} s, {taken / max(figures['read_s'], figures['copy_s']):.2f} times the longer")
     for slabs.THREADS in options.threads:
         print(f"with {slabs.THREADS} threads: {timed(load)} s", flush=True)
     print(f"repacking alone: {repacking_speed(options.folder):.1f} GB/s")
