@@ -30,8 +30,8 @@ from msa_jax.weights.progress import loading
 from msa_jax.weights.stored import StoredWeight
 from pallas_kernels.packed import PATCH
 
-THREADS = 16
-SLAB_BYTES = 2**26
+THREADS = 12
+SLAB_BYTES = 2**27
 
 
 class Readers:
