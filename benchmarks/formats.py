@@ -13,7 +13,7 @@ import numpy as np
 
 import pallas_kernels as pk
 from pallas_kernels import timing
-from pallas_kernels.quantized import abstract_weight
+from pallas_kernels.products.quantized import abstract_weight
 
 KINDS = ("nvfp4", "mxfp4", "int4", "int4-asymmetric")
 

@@ -24,10 +24,10 @@ import numpy as np
 from msa_jax.config import ModelConfig
 from msa_jax.config.families import write_config
 from msa_jax.weights.formats import MXFP8, NVFP4, Formats
-from msa_jax.weights.hugging_face import INDEX
-from msa_jax.weights.names import spellings
+from msa_jax.weights.hugging_face.names import spellings
+from msa_jax.weights.hugging_face.shards import INDEX
+from msa_jax.weights.hugging_face.tensors import DTYPES
 from msa_jax.weights.parameters import abstract_model, parameters
-from msa_jax.weights.tensors import DTYPES
 
 FILES_A_LAYER = 16
 POOL = 2**24

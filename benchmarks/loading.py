@@ -21,10 +21,11 @@ import jax
 import numpy as np
 
 import pallas_kernels as pk
-from msa_jax.engine.compiling import use_compile_cache
+from msa_jax.engine.device.compiling import use_compile_cache
 from msa_jax.trees import num_bytes
-from msa_jax.weights import load_model, slabs
-from msa_jax.weights.hugging_face import Shards
+from msa_jax.weights import load_model
+from msa_jax.weights.hugging_face import slabs
+from msa_jax.weights.hugging_face.shards import Shards
 from msa_jax.weights.load import Checkpoint
 from pallas_kernels import timing
 

@@ -20,8 +20,8 @@ import numpy as np
 
 from benchmarks.loading import seconds
 from msa_jax.research import score_by_layers
-from msa_jax.research.passes import Passes
-from msa_jax.research.scoring import Scorer
+from msa_jax.research.scoring.passes import Passes
+from msa_jax.research.scoring.run import Scorer
 from msa_jax.weights.layers import EMBEDDING, HEAD, part_bytes, read_part
 
 

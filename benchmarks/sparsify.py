@@ -21,8 +21,8 @@ from benchmarks import handbook
 from msa_jax import load_model
 from msa_jax.cli import app
 from msa_jax.model.selector import Selector
-from msa_jax.research import graft
 from msa_jax.research.layerwise import run_layer
+from msa_jax.research.sparsifying import graft
 from msa_jax.weights import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

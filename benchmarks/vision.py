@@ -30,8 +30,8 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.vision import VisionConfig
 from msa_jax.vision.encoder import encode, run_tower, tower_inputs
 from msa_jax.vision.tower import VisionTower
+from msa_jax.weights.hugging_face.vision_names import spellings
 from msa_jax.weights.parameters import fill, parameters
-from msa_jax.weights.vision_names import spellings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

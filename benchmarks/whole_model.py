@@ -68,7 +68,7 @@ def _rehearse(command: str) -> None:
     import jax
 
     from msa_jax.bench import cases, random_model
-    from msa_jax.engine.runner import Runner
+    from msa_jax.engine.device.runner import Runner
 
     on_device = jax.device_put(0).sharding
 

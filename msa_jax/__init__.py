@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from msa_jax import functional as functional
     from msa_jax import parity as parity
     from msa_jax import research as research
-    from msa_jax.completion import Completion
     from msa_jax.config import ModelConfig
-    from msa_jax.engine.params import SamplingParams
+    from msa_jax.engine.host.params import SamplingParams
+    from msa_jax.frontend.completion import Completion
     from msa_jax.llm import LLM
     from msa_jax.model import Choices, SparseAttention, Transformer
-    from msa_jax.sharding import make_mesh
+    from msa_jax.parallel.mesh import make_mesh
     from msa_jax.speculative.drafts import Eagle3Draft, MTPDraft, NGramDraft
     from msa_jax.weights import load_model, save_model
 
@@ -36,16 +36,16 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "Choices": "model",
-    "Completion": "completion",
+    "Completion": "frontend.completion",
     "Eagle3Draft": "speculative.drafts",
     "MTPDraft": "speculative.drafts",
     "ModelConfig": "config",
     "NGramDraft": "speculative.drafts",
-    "SamplingParams": "engine.params",
+    "SamplingParams": "engine.host.params",
     "SparseAttention": "model",
     "Transformer": "model",
     "load_model": "weights",
-    "make_mesh": "sharding",
+    "make_mesh": "parallel.mesh",
     "save_model": "weights",
 }
 

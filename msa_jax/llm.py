@@ -20,27 +20,27 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 import pallas_kernels as pk
-from msa_jax.budget import budget
-from msa_jax.chat.template import Chat
 from msa_jax.checks import checked_bool, checked_choice, checked_flag, checked_int, checked_items
-from msa_jax.completion import Completion
-from msa_jax.engine.buckets import checked_sizes
-from msa_jax.engine.compiling import use_compile_cache
+from msa_jax.engine.device.budget import budget
+from msa_jax.engine.device.compiling import use_compile_cache
+from msa_jax.engine.device.memory import free_bytes
+from msa_jax.engine.device.runner import Runner
+from msa_jax.engine.host.buckets import checked_sizes
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.engine.host.request import Request
 from msa_jax.engine.loop import Engine
-from msa_jax.engine.memory import free_bytes
-from msa_jax.engine.params import SamplingParams
-from msa_jax.engine.request import Request
-from msa_jax.engine.runner import Runner
-from msa_jax.frontend import Frontend, naming_prompt
+from msa_jax.frontend.chat.template import Chat
+from msa_jax.frontend.codec import Codec, Prompt, as_prompts
+from msa_jax.frontend.completion import Completion
+from msa_jax.frontend.requests import Frontend, naming_prompt
 from msa_jax.model import Transformer
 from msa_jax.model.choices import Forced
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
-from msa_jax.sharding import Mesh, check_mesh, from_each_process
+from msa_jax.parallel.mesh import Mesh, check_mesh, from_each_process
 from msa_jax.speculative.drafts import Draft, MTPDraft
-from msa_jax.text import Codec, Prompt, as_prompts
+from msa_jax.speculative.loading import check_draft, load_drafter
 from msa_jax.vision.encoder import warm_tower
 from msa_jax.weights import load_config, load_model, load_tokenizer
-from msa_jax.weights.drafts import check_draft, load_drafter
 from msa_jax.weights.generation import load_generation_config
 from msa_jax.weights.load import load_vision_config, stored_formats
 from msa_jax.weights.placing import shard_model

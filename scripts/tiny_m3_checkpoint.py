@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from msa_jax.config import ModelConfig
-from msa_jax.weights.names import spellings
+from msa_jax.weights.hugging_face.names import spellings
 
 PAD, TURN, END = "<|pad|>", "<|turn|>", "<|end|>"  # Ids 256 to 258, after the bytes.
 CHAT_TEMPLATE = """\

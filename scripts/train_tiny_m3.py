@@ -22,7 +22,7 @@ from tiny_m3_checkpoint import CONFIG, save
 from tiny_m3_objective import Batch, Measures, make_batch, objective
 
 import pallas_kernels as pk
-from msa_jax.engine.compiling import GPU_COMPILER_OPTIONS, use_compile_cache
+from msa_jax.engine.device.compiling import GPU_COMPILER_OPTIONS, use_compile_cache
 from msa_jax.model import Transformer
 from msa_jax.weights.parameters import abstract_model, fill, parameters
 

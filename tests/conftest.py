@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from msa_jax.cli import main
-from msa_jax.engine.scheduler import Scheduler
+from msa_jax.engine.host.scheduler import Scheduler
 
 if jax.default_backend() == "cpu":
     # These tests spend most of their time compiling small programs, which this shortens by a third.

@@ -9,7 +9,7 @@ from flax import nnx
 from tqdm import tqdm
 
 from msa_jax import LLM, SamplingParams
-from tests.engines import (
+from tests.helpers.engines import (
     CONFIG,
     MAX_LEN,
     assert_all_returned,

@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 
-from msa_jax import collectives
 from msa_jax.bench import floor
 from msa_jax.bench.loads import Loads, Rounds
 from msa_jax.bench.random_model import Size, random_pages
-from msa_jax.engine.buckets import Bucket
-from msa_jax.engine.params import SamplingParams
+from msa_jax.engine.host.buckets import Bucket
+from msa_jax.engine.host.params import SamplingParams
 from msa_jax.llm import LLM
+from msa_jax.parallel import collectives
 
 SAMPLERS = {"greedy": SamplingParams(), "top-p": SamplingParams(temperature=1.0, top_p=0.95)}
 WARM_ROUNDS = 2

@@ -6,7 +6,7 @@ import jax
 
 from msa_jax.bench.random_model import Size
 from msa_jax.model import Transformer
-from msa_jax.sharding import DATA, axis_size
+from msa_jax.parallel.mesh import DATA, axis_size
 
 
 class Rates(NamedTuple):

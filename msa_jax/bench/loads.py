@@ -6,8 +6,8 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from msa_jax.engine.params import SamplingParams
-from msa_jax.engine.request import Request
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.engine.host.request import Request
 from msa_jax.llm import LLM
 
 type Rounds = Generator[int, None, None]

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
-from msa_jax.sharding import Mesh, Share, check_mesh, planned_mesh
+from msa_jax.parallel.mesh import Mesh, Share, check_mesh, planned_mesh
 from msa_jax.weights.formats import in_format
 from msa_jax.weights.parameters import abstract_model, fill, parameters
 from msa_jax.weights.placing import checked_placement, for_kernels, placed_like, set_mesh

@@ -92,12 +92,12 @@ def _build(
 
     from msa_jax.bench.cases import Bench
     from msa_jax.bench.random_model import numbered_tokenizer, random_model
-    from msa_jax.budget import budget
-    from msa_jax.engine.buckets import checked_sizes
-    from msa_jax.engine.compiling import use_compile_cache
-    from msa_jax.engine.memory import free_bytes
+    from msa_jax.engine.device.budget import budget
+    from msa_jax.engine.device.compiling import use_compile_cache
+    from msa_jax.engine.device.memory import free_bytes
+    from msa_jax.engine.host.buckets import checked_sizes
     from msa_jax.llm import LLM
-    from msa_jax.sharding import Share, make_mesh, planned_mesh
+    from msa_jax.parallel.mesh import Share, make_mesh, planned_mesh
     from msa_jax.speculative.drafts import MTPDraft
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, stored_formats

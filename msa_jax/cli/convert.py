@@ -18,8 +18,8 @@ def convert(
     ] = None,
 ) -> None:
     """Save a checkpoint with Orbax or for Transformers, together with its tokenizer."""
-    from msa_jax.weights import conversion
+    from msa_jax.weights import save
 
-    saved = conversion.convert(model, folder, dtype, num_layers, format=to, revision=revision, vision=vision)
+    saved = save.convert(model, folder, dtype, num_layers, format=to, revision=revision, vision=vision)
     tower = "" if saved.vision is None else " and its vision tower"
     typer.echo(f"Saved a {saved.config.num_layers}-layer model{tower} in {saved.dtype.name} to {folder}")

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 import pallas_kernels as pk
-from msa_jax.completion import Completion
-from msa_jax.engine.params import SamplingParams
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.frontend.completion import Completion
 from msa_jax.llm import LLM
 from msa_jax.research import recall_prompt
 

@@ -14,7 +14,7 @@ from typer import Option
 import msa_jax
 from msa_jax.cli.job import Job, parse_part, run_file, say
 from msa_jax.cli.options import EngineOptions, with_engine_options
-from msa_jax.engine.params import SamplingParams
+from msa_jax.engine.host.params import SamplingParams
 
 if TYPE_CHECKING:
     from msa_jax.llm import LLM
@@ -83,15 +83,15 @@ def _join_processes(coordinator: str | None, process: str | None, mesh: str | No
         raise ValueError(f"--coordinator is {coordinator!r:.80}; it must be HOST:PORT")
     own = parse_part("--process", process)
 
-    from msa_jax.jobs.hosts import connect
+    from msa_jax.serving.jobs.hosts import connect
 
     connect(coordinator, own.number, own.total)
     return own.number == 0
 
 
 def _run_prompts(llm: "LLM", prompts: list[Any], params: SamplingParams, as_json: bool) -> None:
-    from msa_jax.jobs.lines import as_record
-    from msa_jax.jobs.results import to_json
+    from msa_jax.serving.jobs.lines import as_record
+    from msa_jax.serving.jobs.results import to_json
 
     started = time.perf_counter()
     if as_json or len(prompts) * params.n > 1:

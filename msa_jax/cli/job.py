@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
-from msa_jax.engine.params import SamplingParams
-from msa_jax.jobs import inputs
-from msa_jax.jobs.results import Results, Tally
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.serving.jobs import inputs
+from msa_jax.serving.jobs.results import Results, Tally
 
 if TYPE_CHECKING:
-    from msa_jax.jobs.run import Tokens
     from msa_jax.llm import LLM
+    from msa_jax.serving.jobs.run import Tokens
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ class Job:
 
 
 def run_file(job: Job, load: Callable[[], "LLM"]) -> None:
-    from msa_jax.jobs import hosts
+    from msa_jax.serving.jobs import hosts
 
     with contextlib.ExitStack() as stack:
         with hosts.all_or_none():
@@ -60,7 +60,7 @@ def run_file(job: Job, load: Callable[[], "LLM"]) -> None:
         if results.num_done:
             say(f"Resuming: {results.num_done} of {len(lines)} lines are done.")
 
-        from msa_jax.jobs.run import run_job
+        from msa_jax.serving.jobs.run import run_job
 
         llm, is_openai = load(), inputs.is_openai(job.input)
         defaults = dataclasses.replace(llm.frontend.default_params() if is_openai else SamplingParams(), **job.settings)

@@ -39,9 +39,9 @@ def plan(
     draft_revision: Annotated[str | None, Option(help="As --revision, for the draft's Hub id.")] = None,
 ) -> None:
     """Print each device's memory for weights, workspace and cache. It exits with 1 unless one request fits."""
-    from msa_jax.budget import budget, gib
-    from msa_jax.engine.buckets import checked_sizes
-    from msa_jax.sharding import planned_mesh
+    from msa_jax.engine.device.budget import budget, gib
+    from msa_jax.engine.host.buckets import checked_sizes
+    from msa_jax.parallel.mesh import planned_mesh
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, load_vision_config, stored_formats
     from msa_jax.weights.sources import pin

@@ -15,8 +15,8 @@ from msa_jax.cli.job import say
 from msa_jax.cli.options import EngineOptions, parse_mesh, with_engine_options
 
 if TYPE_CHECKING:
-    from msa_jax.engine.request import Request
-    from msa_jax.frontend import Frontend
+    from msa_jax.engine.host.request import Request
+    from msa_jax.frontend.requests import Frontend
     from msa_jax.research import Scored
 
 _USED_OPTIONS = ("dtype", "index_dtype", "kv_dtype", "backend", "vision", "max_len", "max_batch", "chunk_size")
@@ -37,9 +37,9 @@ def score(
 
     Here --max-len defaults to the model's limit. The options for drafts, pages and decoding change nothing.
     """
-    from msa_jax.jobs import inputs
-    from msa_jax.jobs.results import to_json
-    from msa_jax.research.scoring import Scorer
+    from msa_jax.research.scoring.run import Scorer
+    from msa_jax.serving.jobs import inputs
+    from msa_jax.serving.jobs.results import to_json
     from msa_jax.weights.sources import pin
     from msa_jax.weights.writing import write_atomically
 
@@ -82,10 +82,10 @@ def score(
 
 def _requests(texts: list[str], path: Path | None, frontend: "Frontend") -> Iterator[tuple[dict[str, Any], "Request"]]:
     """Each with the start of its record. One bad line refuses all, since a second run would read the model again."""
-    from msa_jax.api.objects import parse_object
-    from msa_jax.frontend import naming_prompt
-    from msa_jax.jobs.files import read_lines
-    from msa_jax.jobs.lines import OwnLine
+    from msa_jax.frontend.requests import naming_prompt
+    from msa_jax.serving.jobs.files import read_lines
+    from msa_jax.serving.jobs.lines import OwnLine
+    from msa_jax.serving.openai.objects import parse_object
 
     for number, text in enumerate(texts, start=1):
         with naming_prompt(number):

@@ -42,7 +42,7 @@ def serve(
 
     import uvicorn
 
-    from msa_jax.server.app import Settings, make_app
+    from msa_jax.serving.server.app import Settings, make_app
 
     llm = msa_jax.LLM(model, **engine.arguments())
     app = make_app(llm, Settings(served_model_name or model, api_key, max_body_bytes, max_queue))

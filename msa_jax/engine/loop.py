@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
-from msa_jax.engine.plan import Plan, Results
-from msa_jax.engine.request import Request
-from msa_jax.engine.runner import Runner
-from msa_jax.engine.scheduler import Scheduler
+from msa_jax.engine.device.runner import Runner
+from msa_jax.engine.host.plan import Plan, Results
+from msa_jax.engine.host.request import Request
+from msa_jax.engine.host.scheduler import Scheduler
 
 LOST = "the request was lost when another call on the same LLM was interrupted"
 

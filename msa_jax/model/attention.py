@@ -7,7 +7,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.checks import invalid
-from msa_jax.collectives import sum_shares
 from msa_jax.config import ModelConfig
 from msa_jax.model.choices import overruled
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
@@ -15,7 +14,8 @@ from msa_jax.model.linear import Linear, project
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
 from msa_jax.model.selector import Selector
-from msa_jax.sharding import Mesh, local_heads
+from msa_jax.parallel.collectives import sum_shares
+from msa_jax.parallel.mesh import Mesh, local_heads
 
 
 def check_config_and_rngs(config: ModelConfig, rngs: nnx.Rngs) -> None:

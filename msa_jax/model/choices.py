@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from msa_jax.collectives import gather, rank
 from msa_jax.config import ModelConfig
-from msa_jax.sharding import MODEL, Mesh, axis_size, local_heads
+from msa_jax.parallel.collectives import gather, rank
+from msa_jax.parallel.mesh import MODEL, Mesh, axis_size, local_heads
 
 
 class Choices(NamedTuple):

@@ -9,9 +9,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from msa_jax.collectives import exchange, gather, rank, sum_shares
-from msa_jax.sharding import MODEL, Mesh, Share, axis_size
-from pallas_kernels.experts import linears
+from msa_jax.parallel.collectives import exchange, gather, rank, sum_shares
+from msa_jax.parallel.mesh import MODEL, Mesh, Share, axis_size
+from pallas_kernels.products import linears
 
 
 def random_weight(shape: tuple[int, ...], dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:

@@ -6,10 +6,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from msa_jax.collectives import expert_rank, gather, scatter_sums, sum_shares
 from msa_jax.config import ModelConfig
 from msa_jax.model.linear import Linear, random_weight
-from msa_jax.sharding import DATA, Mesh, axis_size, expert_axes
+from msa_jax.parallel.collectives import expert_rank, gather, scatter_sums, sum_shares
+from msa_jax.parallel.mesh import DATA, Mesh, axis_size, expert_axes
 from pallas_kernels.router import choose_experts
 
 

@@ -14,7 +14,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
-from msa_jax.sharding import MODEL, Mesh, axis_size
+from msa_jax.parallel.mesh import MODEL, Mesh, axis_size
 from pallas_kernels.spans import Tiles, live_tiles, rows_from_tiles, tiles_from_rows
 
 _LOGITS_PER_TILE = 2**24

@@ -24,7 +24,8 @@ from msa_jax.model.mlp import MLP, MoE
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, check_tokens, checked_batch, pack, unpack, whole_sequences
 from msa_jax.model.selector import Rule, selectors
-from msa_jax.sharding import DATA, Mesh, placement
+from msa_jax.parallel.mesh import DATA, Mesh
+from msa_jax.parallel.placement import placement
 
 
 class Trace(NamedTuple):

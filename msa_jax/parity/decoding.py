@@ -15,8 +15,8 @@ import numpy as np
 from flax import nnx
 
 import pallas_kernels as pk
-from msa_jax.engine.params import SamplingParams
-from msa_jax.frontend import Completion
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.frontend.requests import Completion
 from msa_jax.llm import LLM
 from msa_jax.model.choices import Choices, filled
 from msa_jax.model.packing import Rows, whole_sequences

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from msa_jax.config.families import FAMILIES
-from msa_jax.weights.export import exported_tensors
 from msa_jax.weights.formats import MXFP8, Formats, declared_formats, quantization_settings
+from msa_jax.weights.hugging_face.export import exported_tensors
+from msa_jax.weights.hugging_face.names import canonical, is_skipped
 from msa_jax.weights.load import Checkpoint
-from msa_jax.weights.names import canonical, is_skipped
 from msa_jax.weights.sources import Source, read_json
 
 

@@ -21,9 +21,9 @@ from msa_jax.parity import probes
 from msa_jax.parity.dump import Recording
 from msa_jax.parity.measures import overlap, row_errors, tolerance_for
 from msa_jax.parity.report import Check, Report
+from msa_jax.progress import counted_layers
 from msa_jax.weights.layers import EMBEDDING, HEAD, Head, outline, read_part
 from msa_jax.weights.load import Checkpoint
-from msa_jax.weights.progress import counted_layers
 
 
 def judge(

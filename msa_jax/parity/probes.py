@@ -14,7 +14,7 @@ from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
 from msa_jax.model.transformer import DecoderLayer, Transformer
 from msa_jax.weights.layers import Head
-from pallas_kernels.quantized import widened
+from pallas_kernels.products.quantized import widened
 
 _jit = functools.partial(jax.jit, static_argnames="backend")
 

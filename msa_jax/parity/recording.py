@@ -10,7 +10,7 @@ from msa_jax.config.vision import write_vision_config
 from msa_jax.parity.dump import Recording
 from msa_jax.parity.excerpts import Excerpts
 from msa_jax.parity.image import Picture
-from msa_jax.weights.progress import counted_layers
+from msa_jax.progress import counted_layers
 from msa_jax.weights.sources import Source, pin
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from msa_jax.engine.buckets import Sizes
-from msa_jax.engine.compiling import GPU_COMPILER_OPTIONS
+from msa_jax.engine.device.compiling import GPU_COMPILER_OPTIONS
+from msa_jax.engine.host.buckets import Sizes
 from msa_jax.model.choices import Choices
 from msa_jax.model.packing import Rows, whole_sequences
 from msa_jax.model.transformer import DecoderLayer

@@ -23,7 +23,7 @@ import numpy as np
 import safetensors.numpy
 from jax.typing import ArrayLike
 
-from msa_jax.weights.saved import MANIFEST
+from msa_jax.weights.orbax.saved import MANIFEST
 from msa_jax.weights.sources import read_json, unreadable
 from msa_jax.weights.writing import write_atomically
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pallas_kernels as pk
 from msa_jax.config.quantization import declared_groups
-from pallas_kernels.quantized import GROUPS, abstract_weight
+from pallas_kernels.products.quantized import GROUPS, abstract_weight
 
 MXFP8, NVFP4, MXFP4, INT4, INT4_ASYMMETRIC = "mxfp8", "nvfp4", "mxfp4", "int4", "int4-asymmetric"
 

@@ -13,15 +13,22 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.keys import key_group
 from msa_jax.config.vision import VisionConfig, read_vision_config
 from msa_jax.model import Transformer
-from msa_jax.sharding import Mesh, check_mesh
-from msa_jax.weights import vision_names
+from msa_jax.parallel.mesh import Mesh, check_mesh
 from msa_jax.weights.formats import Formats, can_be_quantized, declared_formats, spelling_of
-from msa_jax.weights.hugging_face import CONFIG_FILES, Shards, indexed_names, read_config, read_keys, stored_names
-from msa_jax.weights.names import count_mtp, spellings
+from msa_jax.weights.hugging_face import vision_names
+from msa_jax.weights.hugging_face.names import count_mtp, spellings
+from msa_jax.weights.hugging_face.shards import (
+    CONFIG_FILES,
+    Shards,
+    indexed_names,
+    read_config,
+    read_keys,
+    stored_names,
+)
+from msa_jax.weights.hugging_face.slabs import Readers, read_weights
+from msa_jax.weights.orbax.saved import MANIFEST, Manifest, restore
 from msa_jax.weights.parameters import abstract_model, fill, parameters
 from msa_jax.weights.placing import set_mesh
-from msa_jax.weights.saved import MANIFEST, Manifest, restore
-from msa_jax.weights.slabs import Readers, read_weights
 from msa_jax.weights.sources import Source, pin, read_json, resolve
 
 _EMBEDDING = "embed_tokens.weight"

@@ -15,11 +15,12 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
-from msa_jax.sharding import MODEL, Mesh, Placement, check_mesh, placement
+from msa_jax.parallel.mesh import MODEL, Mesh, check_mesh
+from msa_jax.parallel.placement import Placement, placement
 from msa_jax.weights.formats import format_of
 from msa_jax.weights.parameters import fill, parameters
-from pallas_kernels.packed import Packed, can_pack, unpack
-from pallas_kernels.quantized import GROUPS
+from pallas_kernels.products.packed import Packed, can_pack, unpack
+from pallas_kernels.products.quantized import GROUPS
 
 
 def checked_placement(name: str, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:

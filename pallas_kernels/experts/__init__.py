@@ -1,7 +1,6 @@
 """The routed experts of a mixture-of-experts layer."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array, check_at_least
 from pallas_kernels.dispatch import Backend
-from pallas_kernels.experts import grouped_mgpu, linear_mgpu, product_mgpu, reference
+from pallas_kernels.experts import grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.gradients import differentiable
-from pallas_kernels.packed import Packed
-from pallas_kernels.quantized import Quantized, Weight, check_parts
+from pallas_kernels.products import check_weight
+from pallas_kernels.products.quantized import Weight
 
-__all__ = ["expert_mlp", "linear", "linears", "swiglu"]
+__all__ = ["expert_mlp", "swiglu"]
 
 
 def expert_mlp(
@@ -48,12 +47,12 @@ def expert_mlp(
     check_array(op, "x", x, ("T", "hidden"))
     check_array(op, "expert_ids", expert_ids, (len(x), "k"), jnp.integer)
     check_array(op, "weights", weights, expert_ids.shape)
-    _check_weight(op, "down", down, ("E", x.shape[1], "inner"))
-    _check_weight(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
+    check_weight(op, "down", down, ("E", x.shape[1], "inner"))
+    check_weight(op, "gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]))
     check_array(op, "live", live, x.shape[:1], jnp.bool)
     if shared is not None:
-        _check_weight(op, "shared[1]", shared[1], (x.shape[1], "inner"))
-        _check_weight(op, "shared[0]", shared[0], (2 * shared[1].shape[1], x.shape[1]))
+        check_weight(op, "shared[1]", shared[1], (x.shape[1], "inner"))
+        check_weight(op, "shared[0]", shared[0], (2 * shared[1].shape[1], x.shape[1]))
     total_experts = down.shape[0] if total_experts is None else total_experts
     check_at_least(op, down.shape[0], total_experts=total_experts)
     arguments = x, expert_ids, weights, gate_up, down, live
@@ -70,29 +69,3 @@ def expert_mlp(
         x, to_first, ones, shared[0][None], shared[1][None], live, alpha=alpha, limit=limit, backend=backend
     )
     return run(*arguments, None) + alone
-
-
-def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
-    """`x @ weight.T`: `[T, in]` and `[out, in]` -> `[T, out]`. A `Quantized` weight is widened inside the kernel."""
-    return linears(x, [weight], backend=backend)[0]
-
-
-def linears(x: jax.Array, weights: Sequence[Weight], *, backend: Backend = "auto") -> list[jax.Array]:
-    """`linear` with each of `weights`. The kernel does them all in one launch, so either all or none are quantized."""
-    op = "linear"
-    check_array(op, "x", x, ("T", "in"))
-    for weight in weights:
-        _check_weight(op, "weight", weight, ("out", x.shape[1]))
-    backend = dispatch.choose(op, backend, product_mgpu.objection(x, weights))
-    if backend == "reference":
-        return reference.linears(x, weights)
-    kernel = functools.partial(linear_mgpu.linears, interpret=backend == "interpret")
-    return differentiable(kernel, reference.linears)(x, weights)
-
-
-def _check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:
-    if not isinstance(weight, Quantized):
-        return check_array(op, name, weight, shape)
-    check_array(op, name, jax.ShapeDtypeStruct(weight.shape, jnp.float32), shape)
-    if not isinstance(weight, Packed):
-        check_parts(op, name, weight)

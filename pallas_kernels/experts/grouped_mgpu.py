@@ -10,16 +10,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.experts import product_mgpu as product
-from pallas_kernels.experts import rows_mgpu
-from pallas_kernels.experts import tiling as tilings
-from pallas_kernels.experts.jobs import Job, Matrix, Scratch, patch_bytes
-from pallas_kernels.experts.product_mgpu import Activation
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, Routes, Tiles, combine, route
-from pallas_kernels.experts.tiling import Tiling
 from pallas_kernels.mosaic import LANES, Ref
-from pallas_kernels.quantized import Quantized, Weight
+from pallas_kernels.products import product_mgpu as product
+from pallas_kernels.products import rows_mgpu
+from pallas_kernels.products import tiling as tilings
+from pallas_kernels.products.jobs import Job, Matrix, Scratch, patch_bytes
+from pallas_kernels.products.product_mgpu import Activation
+from pallas_kernels.products.quantized import Quantized, Weight
+from pallas_kernels.products.tiling import Tiling
 
 
 def objection(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:

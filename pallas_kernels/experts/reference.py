@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +9,13 @@ from jax import lax
 
 from pallas_kernels.experts.routes import combine, route
 from pallas_kernels.precision import product
-from pallas_kernels.quantized import Weight, widened
+from pallas_kernels.products.quantized import Weight, widened
 
 
 def swiglu(gate: jax.Array, up: jax.Array, alpha: float = 1.702, limit: float = 7.0) -> jax.Array:
     """M3's clamped activation."""
     gate = jnp.minimum(gate, limit)
     return (jnp.clip(up, -limit, limit) + 1) * gate * jax.nn.sigmoid(alpha * gate)
-
-
-@jax.jit
-def linear(x: jax.Array, weight: Weight) -> jax.Array:
-    return product("td,fd->tf", x, widened(weight, x.dtype)).astype(x.dtype)
-
-
-def linears(x: jax.Array, weights: Sequence[Weight]) -> list[jax.Array]:
-    return [linear(x, weight) for weight in weights]
 
 
 @functools.partial(jax.jit, static_argnames=("alpha", "limit"))

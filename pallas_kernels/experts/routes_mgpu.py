@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.experts import rows_mgpu
 from pallas_kernels.mosaic import LANES, Ref
+from pallas_kernels.products import rows_mgpu
 from pallas_kernels.spans import assign, starts_of
 
 MOST_FOR_KERNEL = 128

@@ -13,13 +13,13 @@ from msa_jax import SamplingParams
 from msa_jax.bench import floor, loads
 from msa_jax.bench.cases import summed_by_kernel
 from msa_jax.bench.random_model import Size, random_model
-from msa_jax.collectives import expert_rank
-from msa_jax.sharding import Share
+from msa_jax.parallel.collectives import expert_rank
+from msa_jax.parallel.mesh import Share
 from msa_jax.weights import load_config
 from msa_jax.weights.formats import Formats
 from msa_jax.weights.parameters import abstract_model
-from tests.checkpoints import write_m3
-from tests.engines import CONFIG, small_llm
+from tests.helpers.checkpoints import write_m3
+from tests.helpers.engines import CONFIG, small_llm
 
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 16, "index_dim": 16, "block_size": 8}
 SIZES |= {"dense_intermediate_size": 128, "shared_intermediate_size": 128, "top_k": 3}

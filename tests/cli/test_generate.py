@@ -14,7 +14,7 @@ MSA = [sys.executable, "-c", "from msa_jax.cli import main; main()"]
 KILLED_AFTER_3_RECORDS = """
 import signal
 from msa_jax.cli import main
-from msa_jax.jobs.results import Results
+from msa_jax.serving.jobs.results import Results
 
 def write(self, record, write=Results.write):
     write(self, record)
@@ -42,7 +42,7 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(msa):
 
 
 def test_a_json_record_is_ascii(msa, monkeypatch):
-    monkeypatch.setattr("msa_jax.jobs.lines.as_record", lambda samples: {"text": "é"})
+    monkeypatch.setattr("msa_jax.serving.jobs.lines.as_record", lambda samples: {"text": "é"})
     assert msa("generate", "-p", "[/b]", "--json", *SMALL)[1] == '{"id": 1, "text": "\\u00e9"}\n'
 
 

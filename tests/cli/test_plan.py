@@ -6,8 +6,8 @@ import re
 import pytest
 
 from msa_jax import LLM, llm
-from msa_jax.budget import budget
-from msa_jax.engine.buckets import Sizes
+from msa_jax.engine.device.budget import budget
+from msa_jax.engine.host.buckets import Sizes
 from msa_jax.weights import load_config, resolve
 from msa_jax.weights.formats import Formats
 

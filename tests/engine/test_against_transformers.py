@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from msa_jax import LLM, NGramDraft, SamplingParams
-from tests.checkpoints import load_torch, random_tokens, torch_greedy, torch_logits, write_m3
-from tests.engines import preemptions
+from tests.helpers.checkpoints import load_torch, random_tokens, torch_greedy, torch_logits, write_m3
+from tests.helpers.engines import preemptions
 
 pytestmark = pytest.mark.usefixtures("optimized")
 

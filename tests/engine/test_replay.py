@@ -9,9 +9,9 @@ import pytest
 
 from msa_jax import Choices, NGramDraft, SamplingParams, Transformer
 from msa_jax.model.choices import filled
-from tests import engines
-from tests.engine.test_runner import compilations
-from tests.engines import (
+from tests.engine.device.test_runner import compilations
+from tests.helpers import engines
+from tests.helpers.engines import (
     CONFIG,
     MAX_LEN,
     assert_all_returned,

@@ -4,8 +4,8 @@ import pytest
 
 from msa_jax import Choices, load_model
 from msa_jax.parity.recording import record
-from tests.checkpoints import random_tokens, write_m3
-from tests.engines import assert_same_choices, prompt, small_model, window
+from tests.helpers.checkpoints import random_tokens, write_m3
+from tests.helpers.engines import assert_same_choices, prompt, small_model, window
 
 capture = jax.jit(lambda model, tokens, lengths, forced=None: model.capture(tokens, lengths, forced=forced))
 TOKENS, LENGTHS = np.array([prompt(50), prompt(50, 1)]), np.array([37, 50])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from msa_jax.engine.compiling import GPU_COMPILER_OPTIONS
+from msa_jax.engine.device.compiling import GPU_COMPILER_OPTIONS
 from msa_jax.model.linear import Linear, Vocabulary
 
 

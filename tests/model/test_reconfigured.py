@@ -8,8 +8,8 @@ from flax import nnx
 
 from msa_jax import MTPDraft, SamplingParams, Transformer, load_model, save_model
 from msa_jax.weights.parameters import parameters
-from tests.checkpoints import torch_logits, write_m3
-from tests.engines import CONFIG, assert_greedy, prompt, randomized, small_llm, small_model
+from tests.helpers.checkpoints import torch_logits, write_m3
+from tests.helpers.engines import CONFIG, assert_greedy, prompt, randomized, small_llm, small_model
 
 TOKENS = prompt(60)
 logits_of = jax.jit(lambda model: model(jnp.array([TOKENS]), jnp.array([len(TOKENS)]))[0])

@@ -5,7 +5,7 @@ import pytest
 
 from msa_jax import SamplingParams, research
 from msa_jax.model.packing import checked_batch
-from tests.engines import assert_greedy, assert_same_choices, prompt, small_llm, small_model
+from tests.helpers.engines import assert_greedy, assert_same_choices, prompt, small_llm, small_model
 
 TOKENS, LENGTHS = np.array([prompt(70), prompt(70, seed=1)]), np.array([45, 70])
 capture = jax.jit(lambda model: model.capture(TOKENS, LENGTHS))

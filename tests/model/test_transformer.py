@@ -8,7 +8,7 @@ from flax import nnx
 import pallas_kernels as pk
 from msa_jax import ModelConfig, SparseAttention, Transformer
 from msa_jax.weights import load_model
-from tests.checkpoints import LAYOUTS, load_torch, random_tokens, torch_logits, write_llama, write_m3
+from tests.helpers.checkpoints import LAYOUTS, load_torch, random_tokens, torch_logits, write_llama, write_m3
 
 logits_of = jax.jit(lambda model, tokens, lengths: model(tokens, lengths))
 

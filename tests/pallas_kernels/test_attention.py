@@ -8,7 +8,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.attention import attend_mgpu, policy, prefill_mgpu, unions_mgpu
 from pallas_kernels.spans import live_tiles
-from tests.paged import BF16, FP8, make_batch, relative_error
+from tests.helpers.paged import BF16, FP8, make_batch, relative_error
 
 pytestmark = pytest.mark.usefixtures("prefill_kernels_at_any_size")
 

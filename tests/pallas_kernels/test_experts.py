@@ -8,11 +8,11 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import mosaic
-from pallas_kernels.experts import linear_mgpu, linears
-from pallas_kernels.experts.jobs import Matrix
-from pallas_kernels.experts.tiling import Tiling
-from pallas_kernels.packed import E2M1, E4M3, E8M0, UINT4, UINT8
-from tests.paged import BF16, FP8, relative_error, rounded
+from pallas_kernels.products import linear_mgpu, linears
+from pallas_kernels.products.jobs import Matrix
+from pallas_kernels.products.packed import E2M1, E4M3, E8M0, UINT4, UINT8
+from pallas_kernels.products.tiling import Tiling
+from tests.helpers.paged import BF16, FP8, relative_error, rounded
 
 FORMATS = ["bf16", "mxfp8", "nvfp4", "mxfp4", "int4", "int4-asymmetric"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.paged import BF16, FP8, filled, relative_error, rounded
+from tests.helpers.paged import BF16, FP8, filled, relative_error, rounded
 
 PAGES = 6
 

@@ -11,7 +11,7 @@ import torch
 import pallas_kernels as pk
 from pallas_kernels.attention import backward_mgpu, choices
 from pallas_kernels.timing import normal_like
-from tests.paged import BF16, FP8, make_batch, relative_error
+from tests.helpers.paged import BF16, FP8, make_batch, relative_error
 
 pytestmark = pytest.mark.usefixtures("prefill_kernels_at_any_size")
 

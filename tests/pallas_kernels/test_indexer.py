@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.paged import BF16, FP8, make_batch
+from tests.helpers.paged import BF16, FP8, make_batch
 
 SHAPES = {
     "decode": dict(q_lens=[1, 0, 1, 1, 0], kv_lens=[2500, 0, 1, 3000, 300], rows=5, groups=4),

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.norm import add_and_norm
-from tests.paged import BF16, relative_error, rounded
+from tests.helpers.paged import BF16, relative_error, rounded
 
 
 @pytest.mark.parametrize("hidden", [384, 6144])

@@ -11,7 +11,7 @@ import pallas_kernels as pk
 from pallas_kernels import mosaic
 from pallas_kernels.norm import add_and_norm
 from pallas_kernels.router import choose_experts
-from tests.paged import BF16
+from tests.helpers.paged import BF16
 from tests.pallas_kernels.test_experts import random_weight
 
 pytestmark = pytest.mark.gpu

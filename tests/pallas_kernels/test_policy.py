@@ -6,7 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.attention import policy, sweep
-from tests.paged import make_batch
+from tests.helpers.paged import make_batch
 
 GEOMETRIES = {"64/4", "32/2", "16/1", "8/1"}
 DEVICE = jax.devices()[0].device_kind

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.router import choose_experts
-from tests.paged import BF16, rounded
+from tests.helpers.paged import BF16, rounded
 
 
 def check_router(backend, tokens, experts, hidden, forced=None):

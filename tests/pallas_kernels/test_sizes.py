@@ -9,12 +9,12 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels as pk
-from pallas_kernels.experts import linears
 from pallas_kernels.norm import add_and_norm
-from pallas_kernels.quantized import abstract_weight
+from pallas_kernels.products import linears
+from pallas_kernels.products.quantized import abstract_weight
 from pallas_kernels.router import choose_experts
 from pallas_kernels.timing import normal_like
-from tests.paged import BF16, FP8, relative_error
+from tests.helpers.paged import BF16, FP8, relative_error
 
 Shape = jax.ShapeDtypeStruct
 

@@ -14,7 +14,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch, triton_launch
-from tests.paged import BF16, FP8, make_batch
+from tests.helpers.paged import BF16, FP8, make_batch
 from tests.pallas_kernels import test_attention, test_indexer
 
 L4_SHARED_BYTES = 99 * 1024
@@ -47,7 +47,7 @@ def pretend(monkeypatch):
 @pytest.fixture
 def on_cpu():
     pytest.importorskip("triton")
-    from tests import triton_on_cpu
+    from tests.helpers import triton_on_cpu
 
     return triton_on_cpu
 

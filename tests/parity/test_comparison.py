@@ -20,8 +20,8 @@ from msa_jax.parity.excerpts import Excerpts
 from msa_jax.parity.prefill import judge
 from msa_jax.parity.recording import record
 from msa_jax.weights import load_model
-from tests.checkpoints import random_tokens, torch_logits, write_llama, write_m3
-from tests.quantized import quantize
+from tests.helpers.checkpoints import random_tokens, torch_logits, write_llama, write_m3
+from tests.helpers.quantized import quantize
 
 
 @pytest.fixture(scope="module")

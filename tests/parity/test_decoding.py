@@ -11,7 +11,7 @@ import pytest
 import pallas_kernels as pk
 from msa_jax import Transformer
 from msa_jax.parity import compare
-from tests.engines import CONFIG, randomized
+from tests.helpers.engines import CONFIG, randomized
 
 planted = set()
 

@@ -8,7 +8,7 @@ from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import apply_rotar
 
 from msa_jax import load_model, research
 from msa_jax.functional import agreement
-from tests.checkpoints import load_torch, random_tokens, write_m3
+from tests.helpers.checkpoints import load_torch, random_tokens, write_m3
 
 BLOCK, TOP_K, LENGTHS = 8, 3, (53, 0, 30)
 TOKENS = np.array([random_tokens(length, seed=length) + [-1] * (53 - length) for length in LENGTHS])

@@ -11,12 +11,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from msa_jax import LLM, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, save_model
-from msa_jax.weights.drafts import load_drafter
+from msa_jax.speculative.loading import load_drafter
 from msa_jax.weights.parameters import parameters
-from tests.checkpoints import random_tokens, torch_greedy, write_m3
-from tests.engines import assert_all_returned, fewer_programs, preemptions
-from tests.speculative.plain import NARROW, Eagle, Target, ngram_drafts
-from tests.speculative.steering import steer
+from tests.helpers.checkpoints import random_tokens, torch_greedy, write_m3
+from tests.helpers.engines import assert_all_returned, fewer_programs, preemptions
+from tests.helpers.plain_drafts import NARROW, Eagle, Target, ngram_drafts
+from tests.helpers.steering import steer
 
 FLOAT32 = {"dtype": "float32", "index_dtype": "float32"}
 

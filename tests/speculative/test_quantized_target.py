@@ -7,10 +7,10 @@ import pytest
 
 import pallas_kernels as pk
 from msa_jax import LLM, MTPDraft, SamplingParams
-from tests.checkpoints import random_tokens, torch_logits
-from tests.mxfp8 import round_to_mxfp8
-from tests.speculative.plain import Target
-from tests.speculative.steering import steer
+from tests.helpers.checkpoints import random_tokens, torch_logits
+from tests.helpers.mxfp8 import round_to_mxfp8
+from tests.helpers.plain_drafts import Target
+from tests.helpers.steering import steer
 
 
 def drafted(llm, prompt, truth, accepts):

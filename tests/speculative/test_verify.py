@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from msa_jax import MTPDraft, NGramDraft, SamplingParams, Transformer, sampling
-from msa_jax.engine import runner, step
-from msa_jax.engine.request import Request
-from tests.engines import (
+from msa_jax import MTPDraft, NGramDraft, SamplingParams, Transformer
+from msa_jax.engine.device import runner, sampling, step
+from msa_jax.engine.host.request import Request
+from tests.helpers.engines import (
     CONFIG,
     assert_all_returned,
     fewer_programs,

@@ -6,7 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from msa_jax.research import passes, score_by_layers
+from msa_jax.research import score_by_layers
+from msa_jax.research.scoring import passes
 
 HERE = Path(__file__).parent
 

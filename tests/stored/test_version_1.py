@@ -10,12 +10,12 @@ import pytest
 import safetensors.numpy
 
 from msa_jax import SamplingParams, load_model, research
-from msa_jax.jobs.inputs import survey
-from msa_jax.jobs.results import Results
-from msa_jax.jobs.run import run_job
+from msa_jax.serving.jobs.inputs import survey
+from msa_jax.serving.jobs.results import Results
+from msa_jax.serving.jobs.run import run_job
 from msa_jax.weights.parameters import parameters
 from pallas_kernels.attention import policy
-from tests.engines import small_llm
+from tests.helpers.engines import small_llm
 
 HERE = Path(__file__).parent
 SETTINGS = {"length": 32, "sequences": 2, "steps": 4, "queries": 8, "top_k": 3, "block_size": 4, "index_dim": 8}

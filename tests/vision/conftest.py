@@ -1,8 +1,8 @@
 import pytest
 
 from msa_jax import LLM
-from tests.engines import fewer_programs
-from tests.images import write_m3_with_tower
+from tests.helpers.engines import fewer_programs
+from tests.helpers.images import write_m3_with_tower
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,13 @@ from fastapi.testclient import TestClient
 from msa_jax import LLM, SamplingParams, load_model
 from msa_jax.model.packing import whole_sequences
 from msa_jax.research import score_by_layers
-from msa_jax.server.app import Settings, make_app
+from msa_jax.serving.server.app import Settings, make_app
 from msa_jax.vision import splicing
-from tests.chats import IMAGE_TOKENS, m3_tokenizer
-from tests.checkpoints import load_torch
-from tests.engine.test_runner import compilations
-from tests.engines import small_llm
-from tests.images import TALL, WIDE, by_url, data_url, encoded, photo, with_images
+from tests.engine.device.test_runner import compilations
+from tests.helpers.chats import IMAGE_TOKENS, m3_tokenizer
+from tests.helpers.checkpoints import load_torch
+from tests.helpers.engines import small_llm
+from tests.helpers.images import TALL, WIDE, by_url, data_url, encoded, photo, with_images
 
 GREEDY = SamplingParams(max_tokens=4, logprobs=0)
 

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from msa_jax import SamplingParams
-from msa_jax.jobs.inputs import survey
-from msa_jax.jobs.results import Results
-from msa_jax.jobs.run import run_job
-from tests.images import TALL, WIDE, by_url, data_url, encoded, photo, with_images
+from msa_jax.serving.jobs.inputs import survey
+from msa_jax.serving.jobs.results import Results
+from msa_jax.serving.jobs.run import run_job
+from tests.helpers.images import TALL, WIDE, by_url, data_url, encoded, photo, with_images
 
 GREEDY = SamplingParams(max_tokens=1, logprobs=0)
 

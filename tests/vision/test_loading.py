@@ -16,8 +16,8 @@ from msa_jax.vision.pixels import read_pixels
 from msa_jax.weights import load_config, resolve
 from msa_jax.weights.load import load_vision_config
 from msa_jax.weights.parameters import abstract_model, parameters
-from tests.checkpoints import load_torch, random_tokens, torch_logits
-from tests.images import photo
+from tests.helpers.checkpoints import load_torch, random_tokens, torch_logits
+from tests.helpers.images import photo
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 from msa_jax import load_model
 from msa_jax.parity import compare
-from tests.images import photo
+from tests.helpers.images import photo
 
 IMAGE = photo(150, 90)
 

@@ -13,7 +13,7 @@ from transformers.image_utils import load_image
 from msa_jax.config.vision import VisionConfig
 from msa_jax.vision.encoder import tower_inputs
 from msa_jax.vision.pixels import count_tokens, fitted_size, read_pixels
-from tests.images import data_url, encoded, photo
+from tests.helpers.images import data_url, encoded, photo
 
 M3 = VisionConfig()
 

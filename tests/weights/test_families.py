@@ -12,9 +12,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import pallas_kernels as pk
 from msa_jax import ModelConfig, load_model, save_model
 from msa_jax.model.rope import rope_table
-from msa_jax.research.graft import sparse_config
+from msa_jax.research.sparsifying.graft import sparse_config
 from msa_jax.weights.parameters import abstract_model
-from tests.checkpoints import load_torch, random_tokens, torch_logits, write_llama
+from tests.helpers.checkpoints import load_torch, random_tokens, torch_logits, write_llama
 
 TOKENS = random_tokens(100)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 from msa_jax.model import Transformer
 from msa_jax.weights import load_config, load_model, load_tokenizer, resolve
+from msa_jax.weights.hugging_face.tensors import list_tensors
 from msa_jax.weights.parameters import abstract_model, parameters
-from msa_jax.weights.tensors import list_tensors
-from tests.checkpoints import write_llama, write_m3
+from tests.helpers.checkpoints import write_llama, write_m3
 
 INDEX_KEY = "language_model.model.layers.1.self_attn.index_k_proj.weight"
 

@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pallas_kernels as pk
-from msa_jax.jobs.run import _checksums
-from msa_jax.weights import load_config, load_model, save_model, slabs
+from msa_jax.serving.jobs.run import _checksums
+from msa_jax.weights import load_config, load_model, save_model
 from msa_jax.weights.formats import format_of
+from msa_jax.weights.hugging_face import slabs
 from msa_jax.weights.load import Checkpoint, stored_formats
 from msa_jax.weights.parameters import parameters
-from pallas_kernels.packed import Packed
-from tests.checkpoints import random_tokens, torch_logits, write_m3
-from tests.quantized import SCHEMES, quantize
+from pallas_kernels.products.packed import Packed
+from tests.helpers.checkpoints import random_tokens, torch_logits, write_m3
+from tests.helpers.quantized import SCHEMES, quantize
 
 LAYER = "language_model.model.layers.1"
 EXPERT = f"{LAYER}.block_sparse_moe.experts.3.w3"

@@ -1,0 +1,116 @@
+"""From a step's last hidden states to its tokens: the head, a request's rules and guide, sampling and verification."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from msa_jax.engine.device import sampling
+from msa_jax.engine.host.batch import Batch
+from msa_jax.engine.host.params import MAX_LOGPROBS
+from msa_jax.engine.host.plan import NOT_FINITE, Logprobs
+from msa_jax.model.linear import Vocabulary
+from msa_jax.parallel.collectives import gather, rank
+from msa_jax.parallel.mesh import MODEL
+from msa_jax.speculative.verify import count_accepted
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SeatRules:
+    """The state of each seat's `request.Rules`, and their two functions."""
+
+    rows: Any
+    apply: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+    count: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+
+
+class Candidates(NamedTuple):
+    """The W rows of each request that may yield a token."""
+
+    hidden: jax.Array
+    """[B, W, hidden]"""
+    drafts: jax.Array
+    """[B, W - 1]"""
+    position: jax.Array
+    """[B]: that of the token that the first row yields."""
+    seat: jax.Array
+    """[B]. Padding has `max_batch`, which is no seat."""
+
+
+class Choice(NamedTuple):
+    tokens: jax.Array
+    """[B, W], of which the first `accepted + 1` stand."""
+    accepted: jax.Array
+    logprobs: Logprobs | None
+
+
+def choose(
+    head: Vocabulary, candidates: Candidates, batch: Batch, rules: SeatRules | None, *, greedy: bool
+) -> tuple[Choice, SeatRules | None]:
+    """Choose a token at every candidate row, and accept the drafts that agree.
+
+    On a mesh, each `model` rank gets the whole logits of only its run of the requests, and samples those. That divides
+    both the traffic and the sampler's work by the number of ranks.
+    """
+    if greedy:
+        tokens = head.likeliest(candidates.hidden)
+        return Choice(tokens, count_accepted(candidates.drafts, tokens), None), rules
+
+    logits, num_requests = head.dealt_logits(candidates.hidden), len(candidates.seat)
+    own = candidates, batch
+    if len(logits) < num_requests:
+        run = rank(head.mesh, MODEL) * len(logits) + jnp.arange(len(logits))
+        own = jax.tree.map(lambda x: _take(x, run), own)
+    tokens, logprobs = _sample(logits, *own, rules)
+    tokens = gather(tokens, head.mesh, MODEL, ids_below=head.size)[:num_requests]
+    logprobs = jax.tree.map(lambda x: gather(x, head.mesh, MODEL)[:num_requests], logprobs)
+    accepted = count_accepted(candidates.drafts, tokens)
+    if rules is not None:
+        counted = jax.vmap(rules.count)(_rows_at(rules, candidates.seat), tokens, accepted + 1)
+        rules = put_rules(rules, candidates.seat, counted)
+    return Choice(tokens, accepted, logprobs), rules
+
+
+def _sample(
+    raw: jax.Array, candidates: Candidates, batch: Batch, rules: SeatRules | None
+) -> tuple[jax.Array, Logprobs]:
+    logits = raw
+    if rules is not None:
+        ruled = jax.vmap(rules.apply)(_rows_at(rules, candidates.seat), raw, candidates.drafts, candidates.position)
+        logits = jnp.where(batch.has_rules[:, None, None], ruled, raw)
+    if batch.forbidden.size:
+        bits = (batch.forbidden[..., None] >> jnp.arange(32)) & 1
+        logits = jnp.where(bits.reshape(len(bits), 1, -1)[..., : raw.shape[-1]], -jnp.inf, logits)
+    tokens = sampling.sample(logits, _settings(batch), candidates.position)
+    logprobs = sampling.only_if(batch.wants_logprobs.any(), jax.vmap(jax.vmap(logprobs_of)), raw, tokens)
+    return jnp.where(jnp.isfinite(raw).all(axis=-1), tokens, NOT_FINITE), logprobs
+
+
+def _rows_at(rules: SeatRules, seat: jax.Array) -> Any:
+    return jax.tree.map(lambda rows: _take(rows, seat), rules.rows)
+
+
+def _take(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """Padding, whose index is past the end, gets the last row."""
+    return rows.at[index].get(mode="clip")
+
+
+def put_rules(rules: SeatRules, seat: jax.Array, rows: Any) -> SeatRules:
+    put = functools.partial(jax.tree.map, lambda old, new: old.at[seat].set(new, mode="drop"))
+    return dataclasses.replace(rules, rows=put(rules.rows, rows))
+
+
+def logprobs_of(logits: jax.Array, token: jax.Array) -> Logprobs:
+    """From one row of logits, before rules and temperature."""
+    return Logprobs(sampling.token_logprob(logits, token), *sampling.top_logprobs(logits, MAX_LOGPROBS))
+
+
+def _settings(batch: Batch) -> sampling.Settings:
+    temperature, top_p, min_p = lax.bitcast_convert_type(batch.floats, jnp.float32).T
+    key = lax.bitcast_convert_type(batch.key, jnp.uint32)
+    return sampling.Settings(temperature, batch.top_k, top_p, min_p, key)

@@ -1,0 +1,151 @@
+"""The engine's record of one sequence, and the optional parts that a client can attach to it."""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.engine.host.tape import Tape
+
+
+class Text(Protocol):
+    """Follows a completion's text, for a request that streams or has stop strings."""
+
+    def push(self, token: int) -> bool:
+        """Take a token, and say whether it completes a stop string."""
+
+
+class Guide(Protocol):
+    """Decides on the host which tokens may come next. While one runs, each call is one step, and none is ahead."""
+
+    def mask(self) -> np.ndarray | None:
+        """uint32 `[ceil(vocab / 32)]`, with the bits of the allowed tokens set, or None to allow all."""
+
+    def push(self, token: int) -> None: ...
+
+
+class Rules(Protocol):
+    """Changes a request's logits on the device, from state that stays at its seat.
+
+    `apply` and `count` are static, pure JAX functions for one request. All requests of an engine share them.
+    """
+
+    def row(self, tokens: array, prompt_len: int) -> Any:
+        """The state after `tokens`, as a pytree of NumPy arrays. It is asked for each time the request takes a seat."""
+
+    @staticmethod
+    def apply(row: Any, logits: Any, drafts: Any, position: Any) -> Any:
+        """New `logits` `[W, vocab]`. The first yields the token at `position`, and the rest follow `drafts`."""
+
+    @staticmethod
+    def count(row: Any, tokens: Any, num_standing: Any) -> Any:
+        """The state after the first `num_standing` of `tokens` `[W]`."""
+
+
+class Embedded(NamedTuple):
+    """Vectors that take the place of the embeddings of a run of the prompt's tokens."""
+
+    start: int
+    vectors: Any
+    """`[tokens, hidden]`: a NumPy array, or something with a length whose slices are."""
+    key: bytes
+    """Tells them from all other vectors, for the prefix cache: a digest of an image, say."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.vectors)
+
+
+class Request:
+    """One sequence, from its prompt to its last token. Once it is submitted, only the scheduler writes to it."""
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        *,
+        max_len: float = math.inf,
+        sample: int = 0,
+        eos_token_ids: Iterable[int] = (),
+        text: Text | None = None,
+        namespace: bytes = b"",
+        max_tokens: int | None = None,
+        prompt_logprobs: int | None = None,
+        rules: Rules | None = None,
+        guide: Guide | None = None,
+        embedded: Sequence[Embedded] = (),
+    ) -> None:
+        """Only requests of one `namespace` share pages.
+
+        `prompt_logprobs` asks for the prompt's log-probabilities, each with that many of the likeliest tokens.
+        `max_tokens` overrides that of `params`, and is 0 for a request that only scores its prompt.
+        """
+        self.tokens = array("i", prompt)
+        self.params = params
+        self.prompt_len = len(self.tokens)
+        new_tokens = (params.max_tokens or math.inf) if max_tokens is None else max_tokens
+        self.final_len = int(min(self.prompt_len + new_tokens, max_len))
+        self.stop_ids = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else eos_token_ids)))
+        self.sample = sample
+        self.text = text
+        self.namespace = namespace
+        self.num_prompt_logprobs = prompt_logprobs
+        self.rules = rules
+        self.guide = guide
+        self.embedded = embedded
+        self.tape: Tape | None = None
+        """With one, it shares no pages: a cached page does not tell its choices, and a forced one would mislead."""
+        # With the prompt in the key, requests that share a seed do not share their random numbers.
+        source = f"{params.seed} {sample} ".encode() + self.tokens.tobytes() if params.temperature else b""
+        source += b"".join(part.key for part in embedded)
+        self.key = array("i", hashlib.sha256(source).digest()[:8])
+
+        self.finish_reason: Literal["stop", "length", "abort", "error"] | None = None
+        self.error: str | None = None
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.prompt_logprobs: list[float] = []
+        """Of each of the prompt's tokens after the first."""
+        self.prompt_top_logprobs: list[dict[int, float]] = []
+        self.drafted = 0
+        self.accepted = 0
+        self.cached = 0
+        """Prompt tokens whose pages were found in the pool."""
+
+        self.rank = 0
+        """The rank of the mesh's `data` axis that holds its seat and pages."""
+        self.seat: int | None = None
+        """The index of its decoding state on the device, while it runs."""
+        self.pages = array("i")
+        self.page_keys: list[bytes] = []
+        self.sealed = 0
+        """Its first `sealed` pages are complete, may be shared, and are never written again."""
+        self.isolated = False
+        """Whether it has met a NaN, and has started over on pages of its own to see if another request caused that."""
+        self.prefilled = 0
+        self.prefill_len = 0
+        self.in_flight = 0
+        """Steps launched and not yet collected that each give it at least one token, unless it has stopped."""
+
+    @property
+    def greedy(self) -> bool:
+        """Whether all that it needs of the logits is which one is the largest."""
+        return not self.params.temperature and self.params.logprobs is None and not (self.rules or self.guide)
+
+    @property
+    def shares_pages(self) -> bool:
+        return not (self.tape or self.isolated)
+
+    @property
+    def scoring(self) -> bool:
+        """Whether log-probabilities of its prompt are still to come."""
+        return self.num_prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len - 1
+
+    @property
+    def decoding(self) -> bool:
+        """Whether its seat holds its next input, and the steps in flight may leave it unfinished."""
+        return self.prefilled == self.prefill_len and len(self.tokens) + self.in_flight < self.final_len

@@ -1,0 +1,226 @@
+"""Plans each call to the device, and writes its results into the requests.
+
+Nothing here depends on time or chance, so processes that are given the same requests make the same plans.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from msa_jax.engine.host.buckets import Bucket, Sizes
+from msa_jax.engine.host.plan import NOT_FINITE, Logprobs, Plan, Results, Row
+from msa_jax.engine.host.rank import Rank
+from msa_jax.engine.host.request import Request
+
+
+class Scheduler:
+    """The ranks meet in every expert layer, so all run each call in one bucket, an idle one with no live row."""
+
+    def __init__(self, sizes: Sizes, num_pages: int, num_ranks: int = 1) -> None:
+        self.sizes = sizes
+        self.ranks = [Rank(sizes, num_pages) for _ in range(num_ranks)]
+        self.buckets = sizes.buckets()
+        self.num_prefilled = 0
+        self.num_generated = 0
+
+    def reset(self, num_pages: int) -> None:
+        """Forget every request and every cached page."""
+        self.ranks = [Rank(self.sizes, num_pages) for _ in self.ranks]
+
+    def add(self, request: Request) -> None:
+        """A request goes to the rank that has the fewest, and among those, to the one that holds most of its prefix."""
+        if len(self.ranks) > 1:
+            costs = [(len(r.waiting) + len(r.running), -len(r.pool.find(r.keys(request)))) for r in self.ranks]
+            request.rank = costs.index(min(costs))
+        self.ranks[request.rank].waiting.append(request)
+
+    @staticmethod
+    def abort(request: Request) -> None:
+        """Safe at any moment and from any thread: the pages are taken back by the next `retire`."""
+        request.finish_reason = request.finish_reason or "abort"
+
+    @staticmethod
+    def fail(request: Request, cause: str) -> None:
+        if not request.finish_reason:
+            request.error, request.finish_reason = cause, "error"
+
+    def retire(self) -> None:
+        for rank in self.ranks:
+            rank.retire()
+
+    def plan(self) -> Plan | None:
+        """The next call, or None if nothing can run before the one in flight is collected.
+
+        Every request that decodes is in it. With prompts beside them it is one step, and otherwise several.
+        """
+        self.retire()
+        decoders = [rank.decoders(steps=1) for rank in self.ranks]
+        by_rank = [rank.prompt_rows() for rank in self.ranks]
+        if chunk := max(sum(row.count for row in rows) for rows in by_rank):
+            bucket = next(bucket for bucket in self.buckets if bucket.chunk >= chunk)
+        elif any(decoders):
+            bucket = self._decode_bucket(decoders)
+            if bucket.steps > 1:
+                decoders = [rank.decoders(bucket.steps) for rank in self.ranks]
+        else:
+            return None
+        for rows, requests in zip(by_rank, decoders, strict=True):
+            rows += map(self._decode_row, requests)
+        rows = [row for rows in by_rank for row in rows]
+        for row in rows:
+            row.isolated = row.request.isolated
+            if row.emits:
+                row.request.in_flight += bucket.steps
+                _consult(row, self.sizes)
+        return Plan(self.sizes.program(bucket, all(row.request.greedy for row in rows)), by_rank)
+
+    def _decode_bucket(self, decoders: list[list[Request]]) -> Bucket:
+        count = max(map(len, decoders))
+        bucket = next(bucket for bucket in self.buckets if not bucket.chunk and bucket.num_requests >= count)
+        needs_host = any(request.guide or request.tape for requests in decoders for request in requests)
+        return bucket._replace(steps=1) if needs_host else bucket
+
+    def _decode_row(self, request: Request) -> Row:
+        start = len(request.tokens) + request.in_flight - 1
+        count = 1 if request.guide else self.sizes.width
+        return Row(request, start, count, from_prompt=False, sealed=request.sealed * self.sizes.page_size)
+
+    def update(self, plan: Plan, results: Sequence[Results]) -> list[Request]:
+        """Take in each rank's results. Returns the requests that have new tokens, or that this finishes."""
+        advanced = []
+        for rank, rows, result in zip(self.ranks, plan.by_rank, results, strict=True):
+            tokens, standing, drafted = result.tokens.tolist(), result.standing.tolist(), result.drafted.tolist()
+            first_row = 0
+            for b, row in enumerate(rows):
+                request, unfinished, before = row.request, not row.request.finish_reason, len(row.request.tokens)
+                if unfinished and request.tape and request.tape.recording and result.chosen is not None:
+                    _record(row, result.chosen[first_row:], standing[b][0])
+                if row.from_prompt and not row.void:
+                    self._take_chunk(row, result.scores, first_row)
+                first_row += row.count if row.from_prompt else min(standing[b][0], 1) + drafted[b][0]
+                if row.error:
+                    self.fail(request, row.error)
+                if row.emits:
+                    request.in_flight -= plan.bucket.steps
+                if row.emits and unfinished and not row.void:
+                    self._take_tokens(request, tokens[b], standing[b], drafted[b], result.logprobs, b)
+                    rank.seal(request, len(request.tokens) - 1)
+                if unfinished and (len(request.tokens) > before or request.finish_reason):
+                    advanced.append(request)
+        return advanced
+
+    def _take_chunk(self, row: Row, scores: Logprobs | None, first_row: int) -> None:
+        request, end = row.request, row.start + row.count
+        self.num_prefilled += row.count
+        # Even a finished request takes its scores, since others may borrow them.
+        if row.scores:
+            assert scores is not None
+            _take_scores(row, scores, first_row)
+            if len(request.prompt_logprobs) < min(end, request.prompt_len - 1):
+                return self._meet_nan(request, len(request.prompt_logprobs) + 1)
+        if end == request.final_len:
+            request.finish_reason = request.finish_reason or "length"
+
+    def _take_tokens(
+        self,
+        request: Request,
+        tokens: list[list[int]],
+        standing: list[int],
+        drafted: list[int],
+        logprobs: Logprobs | None,
+        b: int,
+    ) -> None:
+        """The host has the last word on where a request ends. The device stops it only to save work."""
+        for step, count in enumerate(standing):
+            if request.finish_reason or not count:
+                return
+            request.drafted += drafted[step]
+            before = len(request.tokens)
+            for token in tokens[step][:count]:
+                self._append(request, token)
+                if request.finish_reason or token == NOT_FINITE:
+                    break
+            taken = len(request.tokens) - before
+            request.accepted += min(taken, count - 1)
+            self.num_generated += taken
+            if logprobs is not None and request.params.logprobs is not None:
+                where = b, step, slice(taken)
+                request.logprobs += logprobs.of_token[where].tolist()
+                request.top_logprobs += _likeliest(logprobs, where, request.params.logprobs)
+
+    def _append(self, request: Request, token: int) -> None:
+        if token == NOT_FINITE:
+            return self._meet_nan(request, len(request.tokens))
+        request.tokens.append(token)
+        try:
+            if (request.text is not None and request.text.push(token)) or token in request.stop_ids:
+                request.finish_reason = "stop"
+            elif len(request.tokens) >= request.final_len:
+                request.finish_reason = "length"
+            elif request.guide is not None:
+                request.guide.push(token)
+        except Exception as error:  # A client's code may raise anything, and the other requests must go on.
+            self.fail(request, _describe(error))
+
+    def _meet_nan(self, request: Request, index: int) -> None:
+        """The logits for token `index` are not finite. That fails a request only if it computed all of its pages.
+
+        Attention multiplies later values by 0, so one NaN also spoils the pages before it, which others may share.
+        """
+        if request.shares_pages:
+            self.ranks[request.rank].isolate(request)
+        else:
+            self.fail(request, _not_finite(index))
+
+
+def _consult(row: Row, sizes: Sizes) -> None:
+    """Ask the request's guide and rules for what the row needs to yield a token."""
+    request = row.request
+    try:
+        if request.guide is not None and (mask := request.guide.mask()) is not None:
+            row.mask = np.array(mask, np.uint32).reshape(sizes.mask_words)
+        if request.rules is not None and row.from_prompt:
+            row.rules_row = request.rules.row(request.tokens, request.prompt_len)
+    except Exception as error:
+        row.error = _describe(error)
+
+
+def _take_scores(row: Row, scores: Logprobs, first_row: int) -> None:
+    """Extend the scores of the request's prompt to the row's end, or up to the first that is not finite."""
+    request, known = row.request, len(row.request.prompt_logprobs)
+    assert request.num_prompt_logprobs is not None
+    if row.lender:
+        request.prompt_logprobs += row.lender.prompt_logprobs[known : row.start]
+        request.prompt_top_logprobs += row.lender.prompt_top_logprobs[known : row.start]
+    if len(request.prompt_logprobs) < row.start:  # It, or its lender, has met a NaN.
+        return
+    origin = first_row - row.start
+    first, end = origin + len(request.prompt_logprobs), origin + min(row.start + row.count, request.prompt_len - 1)
+    finite = list(itertools.takewhile(math.isfinite, scores.of_token[first:end].tolist()))
+    request.prompt_logprobs += finite
+    request.prompt_top_logprobs += _likeliest(scores, slice(first, first + len(finite)), request.num_prompt_logprobs)
+
+
+def _record(row: Row, chosen: np.ndarray, standing: int) -> None:
+    """Write a step's choices on the tape, before its tokens are appended. Those of rejected drafts are left out."""
+    request = row.request
+    assert request.tape is not None
+    if row.from_prompt:
+        request.tape.write(row.start, chosen[: row.count])
+    else:
+        request.tape.write(len(request.tokens) - 1, chosen[:standing])
+
+
+def _likeliest(logprobs: Logprobs, where: slice | tuple, count: int) -> list[dict[int, float]]:
+    ids, values = logprobs.top_ids[where][:, :count].tolist(), logprobs.top[where][:, :count].tolist()
+    return [dict(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True)]
+
+
+def _not_finite(index: int) -> str:
+    return f"the logits for token {index} are not finite: a weight may be NaN, or an activation may overflow"
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError) else repr(error)

@@ -1,0 +1,147 @@
+"""Messages and tools as OpenAI's clients write them, checked and put into the one form that chat templates read."""
+
+import dataclasses
+import enum
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from msa_jax.checks import checked_items, invalid
+from msa_jax.frontend.chat.content import checked_content, images_in
+
+MAX_DEPTH = 64
+_CHECKED_KEYS = ("role", "reasoning", "reasoning_content", "tool_calls")
+
+type Message = dict[str, Any]
+
+
+def plain(name: str, value: Any, depth: int = 0, *, strict: bool = True) -> Any:
+    """A copy of `value` in JSON's types. A client's reply objects and `ToolCall`s become dicts.
+
+    What JSON lacks is an error if `strict`, and otherwise becomes its text.
+    """
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, type):
+        pass  # A class has the methods below too, unbound.
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif dataclasses.is_dataclass(value):
+        value = vars(value)
+    elif isinstance(value, enum.Enum):
+        value = value.value
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(name, item, depth + 1, strict=strict) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(name, item, depth + 1, strict=strict) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if strict:
+        raise ValueError(f"{name} holds a {type(value).__name__}; it may hold only what JSON can")
+    return str(value)
+
+
+def checked_messages(messages: Any) -> list[Message]:
+    """Each has a `Content` as `content`, any reasoning as `reasoning_content`, and dicts as its calls' arguments."""
+    items = checked_items("messages", messages, "messages")
+    if not items:
+        raise ValueError("messages is empty; a chat needs at least 1")
+    return [_message(f"message {index}", item) for index, item in enumerate(items)]
+
+
+def checked_tools(tools: Any) -> list[dict[str, Any]]:
+    """Each is `{"type": "function", "function": {...}}`, which a bare function is wrapped in."""
+    checked = []
+    for index, tool in enumerate(() if tools is None else checked_items("tools", tools, "tools")):
+        name = f"tool {index}"
+        function = _function(name, plain(name, tool))
+        if not isinstance(function.get("parameters") or {}, dict):
+            raise invalid(f"{name}'s parameters", function["parameters"], "a JSON schema")
+        checked.append({"type": "function", "function": function})
+    return checked
+
+
+def required_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[str, ...]:
+    """The names of the tools of which `tool_choice` demands one."""
+    if tool_choice in ("auto", "none"):
+        return ()
+    if tool_choice != "required" and not isinstance(tool_choice, dict):
+        raise invalid("tool_choice", tool_choice, '"auto", "none", "required" or one of the tools')
+    names = [tool["function"]["name"] for tool in tools]
+    if tool_choice != "required":
+        names = [name for name in names if name == _function("tool_choice", tool_choice)["name"]]
+    if not names:
+        raise ValueError("tool_choice requires a tool that is not among the tools")
+    return tuple(names)
+
+
+def results_in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """M3's template shows no ids, so that order alone pairs a result with its call."""
+    ordered: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {str(call["id"]): at for at, call in enumerate(ordered[-1].get("tool_calls", [])) if "id" in call}
+            if all(str(result.get("tool_call_id")) in places for result in run):
+                run.sort(key=lambda result: places[str(result["tool_call_id"])])
+        ordered += run
+    return ordered
+
+
+def _message(name: str, given: Any) -> Message:
+    if isinstance(given, Mapping):
+        # The content may hold images, and the caller's own keys anything, such as a time.
+        fields = {
+            str(key): value if key == "content" else plain(name, value, 1, strict=key in _CHECKED_KEYS)
+            for key, value in given.items()
+        }
+    else:
+        fields = plain(name, given)
+    if not isinstance(fields, dict) or not isinstance(fields.get("role"), str):
+        raise invalid(name, given, 'an object with a "role" string and "content"')
+    message = {key: value for key, value in fields.items() if value is not None}
+    if "function_call" in message:
+        raise ValueError(f"{name} has function_call, which tool_calls has replaced")
+
+    spellings = [message.pop(key, None) for key in ("reasoning_content", "reasoning")]
+    if reasoning := spellings[0] or spellings[1]:
+        if not isinstance(reasoning, str):
+            raise invalid(f"{name}'s reasoning", reasoning, "a string")
+        message["reasoning_content"] = reasoning
+    if calls := message.pop("tool_calls", None):
+        calls = checked_items(f"{name}'s tool_calls", calls, "calls")
+        message["tool_calls"] = [_call(f"{name}, call {index}", call) for index, call in enumerate(calls)]
+
+    may_be_null = message["role"] in ("assistant", "tool") and "content" in fields
+    if "content" not in message and not (calls or reasoning or may_be_null):
+        raise invalid(name, given, 'an object with a "role" string and "content"')
+    message["content"] = checked_content(name, message.get("content", ""))
+    if message["role"] == "assistant" and images_in(message["content"]):
+        raise ValueError(f"{name} is the assistant's, and cannot hold an image")
+    return message
+
+
+def _call(name: str, call: Any) -> dict[str, Any]:
+    function = _function(name, call)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = plain(name, json.loads(arguments))
+        except (json.JSONDecodeError, RecursionError):
+            raise invalid(f"{name}: arguments", arguments, "a JSON object") from None
+    if not isinstance(arguments, dict):
+        raise invalid(f"{name}: arguments", arguments, "a JSON object")
+    identity = {"id": call["id"]} if "id" in call else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function(name: str, wrapped: Any) -> dict[str, Any]:
+    function = wrapped.get("function", wrapped) if isinstance(wrapped, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise invalid(name, wrapped, '{"type": "function", "function": {"name": ..., ...}}')
+    if wrapped.get("type", "function") != "function":
+        raise invalid(f"{name}'s type", wrapped["type"], '"function"')
+    return function

@@ -1,0 +1,1 @@
+"""Several devices: the `mesh`, the `placement` of each weight on it, and the `collectives` between them."""

@@ -1,0 +1,1 @@
+"""`research.sparsify`: gives a dense model an indexer in every layer. Start at `conversion`."""

@@ -1,0 +1,164 @@
+"""Reads the body of a request for a chat completion or a completion."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+from msa_jax.checks import checked_bool, checked_choice, checked_int, invalid
+from msa_jax.engine.host.params import MAX_LOGPROBS, SamplingParams
+from msa_jax.frontend.chat.template import Chat
+from msa_jax.serving.openai.objects import check_depth
+
+CHAT_URL = "/v1/chat/completions"
+TEXT_URL = "/v1/completions"
+CHAT_OPTIONS = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "allow_special_tokens")
+SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
+
+_SETTINGS = [name for name in SETTINGS if name not in ("logprobs", "prompt_logprobs")]
+_WITHOUT_EFFECT = ["model", "user", "metadata", "store", "service_tier", "safety_identifier"]
+_WITHOUT_EFFECT += ["prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
+_COMMON = [*_SETTINGS, *_WITHOUT_EFFECT, "logprobs", "response_format", "stream", "stream_options"]
+_KEYS = {
+    TEXT_URL: [*_COMMON, "prompt", "echo", "best_of"],
+    CHAT_URL: [
+        *_COMMON,
+        *CHAT_OPTIONS,
+        *("messages", "max_completion_tokens", "top_logprobs", "parallel_tool_calls"),
+        *("reasoning_effort", "add_generation_prompt"),
+    ],
+}
+_STOP_CHARACTERS = 1024
+"""Stop strings are looked for between steps, where they hold up every other request."""
+_TEXT_TOKENS = 16
+"""OpenAI's default for `max_tokens` in a plain completion."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    prompts: list[Any]
+    """One `Chat`, or any number of strings and lists of token ids."""
+    params: SamplingParams
+    stream: bool = False
+    stream_usage: bool = False
+    echo: bool = False
+    score_only: bool = False
+    """`max_tokens` is 0, which `params` cannot say."""
+    one_call: bool = False
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompts[0], Chat)
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.params.n
+
+
+def read_body(url: Any, given: Any, defaults: SamplingParams) -> Body:
+    """`defaults` has the settings that the body leaves out or sets to null."""
+    url = checked_choice("url", url, _KEYS)
+    if not isinstance(given, dict):
+        raise invalid("the body", given, "a JSON object")
+    fields = {key: value for key, value in given.items() if value is not None}
+    check_depth(fields)
+    check_keys(fields, _KEYS[url])
+    settings = read_settings(fields, _SETTINGS) | _response_format(fields)
+    if isinstance(seed := settings.get("seed"), int) and -(2**63) <= seed < 0:
+        settings["seed"] = seed % 2**64
+    body = (_chat_body if url == CHAT_URL else _text_body)(fields, settings, defaults)
+    if (size := sum(map(len, body.params.stop))) > _STOP_CHARACTERS:
+        raise ValueError(f"stop has {size} characters in all; the limit is {_STOP_CHARACTERS}")
+    stream_options = _object("stream_options", fields.get("stream_options", {}))
+    return dataclasses.replace(
+        body,
+        stream=checked_bool("stream", fields.get("stream", False)),
+        stream_usage=checked_bool("include_usage", stream_options.get("include_usage") or False),
+    )
+
+
+def check_keys(fields: Collection[str], known: list[str], advice: str = "put your own fields under 'metadata'") -> None:
+    """A key that is not known is refused, as it may be a misspelt setting."""
+    for key in fields:
+        if key not in known:
+            near = difflib.get_close_matches(key[:80].strip().lower(), known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else advice
+            raise ValueError(f"{key!r:.40} is not a known key; {hint}")
+
+
+def read_settings(fields: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: whole(fields[name]) for name in names if name in fields}
+
+
+def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: SamplingParams) -> Body:
+    if "messages" not in fields:
+        raise ValueError("messages is missing")
+    if "max_completion_tokens" in fields:
+        settings["max_tokens"] = checked_int("max_completion_tokens", whole(fields["max_completion_tokens"]), 1)
+    top = checked_int("top_logprobs", whole(fields.get("top_logprobs", 0)), 0, MAX_LOGPROBS)
+    if "logprobs" in fields or top:
+        settings["logprobs"] = top if checked_bool("logprobs", fields.get("logprobs", False)) else None
+    if top and settings["logprobs"] is None:
+        raise ValueError("top_logprobs needs logprobs to be true")
+
+    options = {name: fields[name] for name in CHAT_OPTIONS if name in fields}
+    if "reasoning_effort" in fields:
+        variables = _object("chat_template_kwargs", options.get("chat_template_kwargs", {}))
+        options["chat_template_kwargs"] = {"reasoning_effort": fields["reasoning_effort"]} | variables
+    continues = checked_bool("continue_final_message", options.get("continue_final_message", False))
+    if checked_bool("add_generation_prompt", fields.get("add_generation_prompt", not continues)) == continues:
+        raise ValueError("add_generation_prompt must be the opposite of continue_final_message, or be left out")
+    return Body(
+        [Chat(fields["messages"], **options)],
+        dataclasses.replace(defaults, **settings),
+        one_call=not checked_bool("parallel_tool_calls", fields.get("parallel_tool_calls", True)),
+    )
+
+
+def _text_body(fields: dict[str, Any], settings: dict[str, Any], defaults: SamplingParams) -> Body:
+    echo = checked_bool("echo", fields.get("echo", False))
+    settings.setdefault("max_tokens", defaults.max_tokens or _TEXT_TOKENS)
+    score_only = checked_int("max_tokens", settings["max_tokens"], 0 if echo else 1) == 0
+    if score_only:
+        settings["max_tokens"] = 1
+    settings["logprobs"] = whole(fields.get("logprobs", defaults.logprobs))
+    settings["prompt_logprobs"] = settings["logprobs"] if echo else None
+    params = dataclasses.replace(defaults, **settings)
+    if fields.get("best_of", params.n) != params.n:
+        raise invalid("best_of", fields["best_of"], "equal to n, or left out")
+    return Body(_prompts(whole(fields.get("prompt"))), params, echo=echo, score_only=score_only)
+
+
+def _prompts(given: Any) -> list[Any]:
+    is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_several else [given]
+    for prompt in prompts:
+        if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict)):
+            raise invalid("prompt", given, "a string, a list of token ids, or a list of either")
+    return prompts
+
+
+def _response_format(fields: dict[str, Any]) -> dict[str, Any]:
+    given = _object("response_format", fields.get("response_format", {"type": "text"}))
+    kind = checked_choice("response_format's type", given.get("type"), ("text", "json_object", "json_schema"))
+    if kind == "text":
+        return {}
+    if "structured_outputs" in fields:
+        raise ValueError("give either response_format or structured_outputs")
+    if kind == "json_object":
+        return {"structured_outputs": {"json": {"type": "object"}}}
+    schema = _object("response_format's json_schema", given.get("json_schema")).get("schema")
+    return {"structured_outputs": {"json": _object("response_format's json_schema.schema", schema)}}
+
+
+def _object(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise invalid(name, value, "a JSON object")
+    return value
+
+
+def whole(value: Any) -> Any:
+    """A table with gaps turns a column of integers into floats, and they are exported as 8.0."""
+    if isinstance(value, list):
+        return list(map(whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

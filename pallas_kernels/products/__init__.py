@@ -1,0 +1,41 @@
+"""Products of tokens with weights, which may be quantized. The experts' kernels are built from the same parts."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import dispatch
+from pallas_kernels.checks import check_array
+from pallas_kernels.dispatch import Backend
+from pallas_kernels.gradients import differentiable
+from pallas_kernels.products import linear_mgpu, product_mgpu, reference
+from pallas_kernels.products.packed import Packed
+from pallas_kernels.products.quantized import Quantized, Weight, check_parts
+
+
+def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
+    """`x @ weight.T`: `[T, in]` and `[out, in]` -> `[T, out]`. A `Quantized` weight is widened inside the kernel."""
+    return linears(x, [weight], backend=backend)[0]
+
+
+def linears(x: jax.Array, weights: Sequence[Weight], *, backend: Backend = "auto") -> list[jax.Array]:
+    """`linear` with each of `weights`. The kernel does them all in one launch, so either all or none are quantized."""
+    op = "linear"
+    check_array(op, "x", x, ("T", "in"))
+    for weight in weights:
+        check_weight(op, "weight", weight, ("out", x.shape[1]))
+    backend = dispatch.choose(op, backend, product_mgpu.objection(x, weights))
+    if backend == "reference":
+        return reference.linears(x, weights)
+    kernel = functools.partial(linear_mgpu.linears, interpret=backend == "interpret")
+    return differentiable(kernel, reference.linears)(x, weights)
+
+
+def check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:
+    if not isinstance(weight, Quantized):
+        return check_array(op, name, weight, shape)
+    check_array(op, name, jax.ShapeDtypeStruct(weight.shape, jnp.float32), shape)
+    if not isinstance(weight, Packed):
+        check_parts(op, name, weight)

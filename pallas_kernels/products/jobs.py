@@ -1,0 +1,62 @@
+"""What a CUDA block of a product is given: its weights, its tokens and its shared memory."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.products.packed import PATCH, Format, Packed, pack
+from pallas_kernels.products.quantized import Quantized, Weight
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A weight as a kernel's argument. Inside the kernel its arrays are refs."""
+
+    data: Any
+    """bfloat16 `[E, out, in]`, or packed words `[E, out / 64, words in a row of patches]`."""
+    row_scales: Any
+    format: Format | None = dataclasses.field(metadata={"static": True})
+    rows: int = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(weight: Weight) -> "Matrix":
+        weight = pack(weight) if isinstance(weight, Quantized) else weight
+        weight = weight[None] if len(weight.shape) == 2 else weight
+        if not isinstance(weight, Packed):
+            return Matrix(weight, None, None, weight.shape[1])
+        return Matrix(
+            weight.words.reshape(*weight.words.shape[:2], -1), weight.row_scales, weight.format, weight.shape[1]
+        )
+
+
+def patch_bytes(weights: Sequence[Matrix]) -> int:
+    """The room that a patch of any of them needs."""
+    return max(4 * weight.format.words if weight.format else 2 * PATCH * PATCH for weight in weights)
+
+
+class Scratch(NamedTuple):
+    x: Ref
+    weights: Ref
+    out: Ref
+    ready: Ref
+    free: Ref = None
+    """Only where a warpgroup of its own brings the copies."""
+    inbox: Any = None
+
+
+class Job(NamedTuple):
+    """Tokens from `x_row` on, times stretch `stretch` of `weight[expert]`, go to `out` from `out_row` on."""
+
+    x: Ref
+    x_row: jax.Array | int
+    weight: Matrix
+    expert: jax.Array | int
+    stretch: jax.Array
+    out: Ref
+    out_row: jax.Array | int
+    tokens: jax.Array | None = None
+    """If given, these rows of `x` are the tokens, as `rows_mgpu.load_tokens` gives them."""

@@ -1,0 +1,90 @@
+"""Products of the same tokens with one or more weights, on Hopper."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.products import product_mgpu as product
+from pallas_kernels.products import tiling as tilings
+from pallas_kernels.products import widen_mgpu as widen
+from pallas_kernels.products.jobs import Job, Matrix, Scratch, patch_bytes
+from pallas_kernels.products.packed import PATCH, Packed, pack
+from pallas_kernels.products.quantized import Quantized, Weight
+from pallas_kernels.products.tiling import Tiling
+
+WIDEN_FROM = 512
+"""From this many tokens on, it is faster to widen a weight once and leave the product to cuBLAS."""
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def linears(x: jax.Array, weights: Sequence[Weight], *, interpret: bool) -> list[jax.Array]:
+    plain = [weight for weight in weights if isinstance(weight, Quantized) and weight.row_scales is None]
+    if len(x) >= WIDEN_FROM and len(plain) == len(weights):
+        return [jnp.einsum("ti,oi->to", x, widened(pack(weight), interpret=interpret)) for weight in plain]
+    matrices, size = [Matrix.of(weight) for weight in weights], tilings.tile_size(len(x))
+    tiling = tilings.choose(
+        size=size,
+        tiles=pl.cdiv(len(x), size),
+        rows=[matrix.rows for matrix in matrices],
+        columns=x.shape[1],
+        patch_bytes=patch_bytes(matrices),
+        multiprocessors=mosaic.multiprocessors(interpret),
+    )
+    return products(x, matrices, tiling, interpret=interpret)
+
+
+def products(x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret: bool) -> list[jax.Array]:
+    """`[T, in]` and each `[out, in]` -> each `[T, out]`, in one launch.
+
+    Grid: tiles of tokens, then the stretches of one weight after another, then the splits of their columns.
+    """
+    stretches = [matrix.rows // tiling.rows for matrix in matrices]
+    tokens, x = len(x), mosaic.in_whole_tiles(x)
+
+    def kernel(x_ref: Ref, matrices: list[Matrix], *out_refs: Ref, scratch: Scratch) -> None:
+        row = lax.axis_index("tile") * tiling.size
+        for i, (matrix, out_ref) in enumerate(zip(matrices, out_refs, strict=True)):
+            stretch = lax.axis_index("stretch") - sum(stretches[:i])
+            job = Job(x=x_ref, x_row=row, weight=matrix, expert=0, stretch=stretch, out=out_ref, out_row=row)
+            run = functools.partial(product.multiply, job, scratch, tiling, size=tiling.size, interpret=interpret)
+            pl.when((stretch >= 0) & (stretch < stretches[i]))(run)
+
+    outs = product.launch(
+        kernel,
+        matrices,
+        tiling,
+        name="msa_linear",
+        grid={"tile": pl.cdiv(len(x), tiling.size), "stretch": sum(stretches)},
+        out_type=[jax.ShapeDtypeStruct((len(x), matrix.rows), x.dtype) for matrix in matrices],
+        interpret=interpret,
+    )(x, matrices)
+    return [out[:tokens] for out in outs]
+
+
+def widened(weight: Packed, *, interpret: bool) -> jax.Array:
+    """A weight with no row scales, in bfloat16. Grid: one CUDA block a patch."""
+    format, (rows, columns) = weight.format, weight.shape
+
+    def kernel(words_ref: Ref, out_ref: Ref, *, smem: Ref) -> None:
+        row, column = lax.axis_index("row"), lax.axis_index("column")
+        values = widen.values(widen.load(words_ref.at[row, column], 0, format), format, interpret=interpret)
+        smem[...] = values * jnp.bfloat16(widen.unit(format))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, out_ref.at[pl.ds(row * PATCH, PATCH), pl.ds(column * PATCH, PATCH)])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
+
+    return mosaic.launch(
+        kernel,
+        name="msa_widen",
+        grid={"row": rows // PATCH, "column": columns // PATCH},
+        out_type=jax.ShapeDtypeStruct(weight.shape, jnp.bfloat16),
+        scratch={"smem": mosaic.operand((PATCH, PATCH), jnp.bfloat16)},
+        interpret=interpret,
+    )(weight.words)

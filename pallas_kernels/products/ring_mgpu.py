@@ -1,0 +1,206 @@
+"""The ring of copies through which a product's weights and tokens stream, and the loop that multiplies them.
+
+With few tokens, one warpgroup does both, and the multiprocessor's other CUDA blocks work while it waits. With many, the
+registers hold only two warpgroups' sums, and the tensor cores would idle while those ask for copies.
+So then a producer asks for them, and two consumers only widen and multiply.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.products import rows_mgpu
+from pallas_kernels.products import widen_mgpu as widen
+from pallas_kernels.products.jobs import Job, Scratch
+from pallas_kernels.products.packed import PATCH
+from pallas_kernels.products.tiling import Tiling
+
+type Index = jax.Array | int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ring:
+    """Step `n`, counted through all repeats, has its tokens and weights in slot `n % stages`."""
+
+    job: Job
+    scratch: Scratch
+    tiling: Tiling
+    size: int
+    patch_rows: Callable[[jax.Array, Index], list[jax.Array]]
+    """For a repeat and a consumer, the row of patches that each slice reads."""
+    interpret: bool
+
+    @property
+    def steps(self) -> int:
+        """In one repeat."""
+        return self.job.x.shape[1] // (PATCH * self.tiling.depth * self.tiling.splits)
+
+    @property
+    def total(self) -> int:
+        return self.steps * self.tiling.repeats
+
+    @property
+    def scattered(self) -> bool:
+        return self.job.tokens is not None
+
+    def _start_products(self, slot: jax.Array, accumulators: Sequence[Ref], consumer: Index) -> Iterator[None]:
+        """Starts one patch's product each time that it is advanced."""
+        slices = self.tiling.slices
+        places = list(itertools.product(range(self.tiling.depth), range(slices)))
+        patches = self._patches(slot, [(column, consumer * slices + s) for column, s in places])
+        for (column, s), weights in zip(places, patches, strict=True):
+            tokens = self.scratch.x.at[slot, column, pl.ds(0, self.size)]
+            plgpu.wgmma(accumulators[s], weights, tokens.transpose((1, 0)))
+            yield
+
+    def _patches(self, slot: jax.Array, places: list[tuple[int, Index]]) -> Iterator[jax.Array | Ref]:
+        """Each place's left operand. The compiler moves no load across a WGMMA, so words are asked for one ahead."""
+        format, smem = self.job.weight.format, self.scratch.weights
+        if format is None:
+            yield from (smem.at[slot, s, :, pl.ds(column * PATCH, PATCH)] for column, s in places)
+            return
+        loads = (widen.load(smem.at[slot, s], column * format.words, format) for column, s in places)
+        words = next(loads)
+        for following in loads:
+            yield widen.values(words, format, interpret=self.interpret)
+            words = following
+        yield widen.values(words, format, interpret=self.interpret)
+
+    def _place(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A step's slot, and its first column of patches."""
+        split = lax.axis_index("split") if self.tiling.splits > 1 else 0
+        column = (split * self.steps + mosaic.rem(step, self.steps)) * self.tiling.depth
+        return mosaic.rem(step, self.tiling.stages), column
+
+    def _fetch_weights(self, step: jax.Array) -> None:
+        weight, expert, depth = self.job.weight, self.job.expert, self.tiling.depth
+        slot, column = self._place(step)
+        repeat = mosaic.div(step, self.steps)
+        rows = [row for consumer in range(self.tiling.consumers) for row in self.patch_rows(repeat, consumer)]
+        copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=self.scratch.ready.at[slot])
+        for s, row in enumerate(rows):
+            if format := weight.format:
+                source = weight.data.at[expert, row, pl.ds(column * format.words, depth * format.words)]
+                target = self.scratch.weights.at[slot, s, pl.ds(0, depth * format.words)]
+                copy(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+            else:
+                source = weight.data.at[expert, pl.ds(row * PATCH, PATCH), pl.ds(column * PATCH, depth * PATCH)]
+                copy(source, self.scratch.weights.at[slot, s])
+
+    def _fetch_tokens(self, step: jax.Array) -> None:
+        job, (slot, column) = self.job, self._place(step)
+        for i in range(self.tiling.depth):
+            first, target = (column + i) * PATCH, self.scratch.x.at[slot, i, pl.ds(0, self.size)]
+            if job.tokens is None:  # Rows past the end of `x` arrive as zeros.
+                source = job.x.at[pl.ds(job.x_row, self.size), pl.ds(first, PATCH)]
+                plgpu.copy_gmem_to_smem(source, target, self.scratch.ready.at[slot])
+            else:
+                rows_mgpu.copy(job.x, job.tokens, first, target, interpret=self.interpret)
+
+    def _report_tokens(self, step: jax.Array) -> None:
+        """Scattered ones, whose copies do not tell the barrier themselves."""
+        for _ in range(self.tiling.depth):
+            plgpu.barrier_arrive(self.scratch.ready.at[mosaic.rem(step, self.tiling.stages)])
+
+
+class OwnRing(_Ring):
+    """The one warpgroup refills each slot when it has used it."""
+
+    def fill(self) -> None:
+        @pl.loop(0, self.tiling.stages)
+        def _(step: jax.Array) -> None:
+            self._fetch_weights(step)
+            if not self.scattered:
+                self._fetch_tokens(step)
+
+        # Scattered tokens wait for their indices, which must not hold the weights up.
+        if self.scattered:
+
+            @pl.loop(0, self.tiling.stages)
+            def _(step: jax.Array) -> None:
+                self._fetch_tokens(step)
+                rows_mgpu.close_group()
+
+    def _fetch_tokens(self, step: jax.Array) -> None:
+        super()._fetch_tokens(step)
+        if self.scattered:  # They are waited for apart, so the barrier need not.
+            self._report_tokens(step)
+
+    def accumulate(self, repeat: jax.Array, accumulators: Sequence[Ref], consumer: Index) -> None:
+        @pl.loop(repeat * self.steps, (repeat + 1) * self.steps)
+        def _(step: jax.Array) -> None:
+            slot = mosaic.rem(step, self.tiling.stages)
+            if self.scattered:
+                rows_mgpu.wait(younger=self.tiling.stages - 1)
+                plgpu.commit_smem()
+            plgpu.barrier_wait(self.scratch.ready.at[slot])
+            list(self._start_products(slot, accumulators, consumer))
+            plgpu.wgmma_wait(0)
+            self._refill(step)
+
+    def _refill(self, step: jax.Array) -> None:
+        @pl.when(step + self.tiling.stages < self.total)
+        def _() -> None:
+            if self.interpret:  # On a GPU each warp's loads are over, since its products have used them.
+                plgpu.commit_smem()
+            mosaic.sync_warps()
+            self._fetch_weights(step + self.tiling.stages)
+            self._fetch_tokens(step + self.tiling.stages)
+
+        if self.scattered:  # even an empty one, so that `rows_mgpu.wait` always counts the same
+            rows_mgpu.close_group()
+
+
+class SharedRing(_Ring):
+    """One warpgroup runs `produce`, and two others `accumulate`. A slot is free once both have used it."""
+
+    def produce(self) -> None:
+        stages = self.tiling.stages
+        # Scattered tokens are reported this many steps after they were asked for, when waiting for them costs nothing.
+        lag = min(2, stages - 2) if self.scattered else 0
+
+        @pl.loop(0, self.total + lag)
+        def _(step: jax.Array) -> None:
+            @pl.when(step < self.total)
+            def _() -> None:
+                pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.scratch.free.at[mosaic.rem(step, stages)]))
+                self._fetch_weights(step)
+                self._fetch_tokens(step)
+
+            if self.scattered:
+                rows_mgpu.close_group()
+                rows_mgpu.wait(younger=lag)
+                pl.when(step >= lag)(lambda: self._report_tokens(step - lag))
+
+    def accumulate(self, repeat: jax.Array, accumulators: Sequence[Ref], consumer: Index) -> None:
+        """Each patch is widened while the one before it is multiplied, so a slot is given back in the next step."""
+        first, end = repeat * self.steps, (repeat + 1) * self.steps
+
+        @pl.loop(first, end)
+        def _(step: jax.Array) -> None:
+            slot = mosaic.rem(step, self.tiling.stages)
+            plgpu.barrier_wait(self.scratch.ready.at[slot])
+            if self.scattered:  # The producer cannot do this, as it would then wait for its later copies too.
+                rows_mgpu.show_to_wgmma()
+            for nth, _ in enumerate(self._start_products(slot, accumulators, consumer)):
+                plgpu.wgmma_wait(1)
+                if nth == 0:
+                    pl.when(step > first)(lambda: self._release(step - 1))
+
+        plgpu.wgmma_wait(0)
+        self._release(end - 1)
+
+    def _release(self, step: jax.Array) -> None:
+        @pl.when(step + self.tiling.stages < self.total)
+        def _() -> None:
+            if self.interpret:  # as in `OwnRing`
+                plgpu.commit_smem()
+            plgpu.barrier_arrive(self.scratch.free.at[mosaic.rem(step, self.tiling.stages)])

@@ -1,0 +1,169 @@
+import contextlib
+import dataclasses
+import types
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.compilation_cache import compress_executable
+
+import pallas_kernels as pk
+from msa_jax import ModelConfig, NGramDraft, SamplingParams
+from msa_jax.engine.device import memory
+from msa_jax.engine.device.compiling import drop_cut_entries, gpu_compiler_options
+from msa_jax.engine.host.buckets import Sizes
+from msa_jax.weights.parameters import abstract_model
+from tests.helpers.engines import assert_all_returned, assert_greedy, prompt, small_llm
+from tests.helpers.paged import filled
+
+
+@contextlib.contextmanager
+def compilations():
+    """Counts lowerings too, since a hit in the persistent cache would hide a compilation."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_nothing_compiles_after_warmup():
+    llm, on_device = small_llm(draft=NGramDraft(2), max_batch=3, num_pages=25), jnp.arange(50)
+    with compilations() as during:
+        llm.warmup()
+    with compilations() as after:
+        for count in range(1, 6):
+            for changes in ({}, {"temperature": 0.3 * count}, {"temperature": 1, "top_p": 0.9, "logprobs": count}):
+                params = SamplingParams(max_tokens=count + 1, seed=count, **changes)
+                llm.generate([prompt(13 * i + count, i) for i in range(count)], params)
+        llm.generate([np.arange(9, dtype=np.uint8), on_device, "text"])
+        llm.score([prompt(70), [1]])
+    assert during and not after
+
+
+def test_a_call_does_not_copy_the_pool():
+    runner = small_llm().engine.runner
+    caches = jax.eval_shape(lambda: runner.model.init_cache(100_000))
+    pools = [x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)]
+    runner.state = runner.state._replace(caches=caches)
+    for bucket in runner.sizes.buckets()[-2:]:
+        used = runner.trace(bucket._replace(greedy=True)).lower().compile().memory_analysis()
+        assert used.alias_size_in_bytes >= sum(pools)
+        assert used.temp_size_in_bytes < min(pools) / 10
+
+
+def test_no_buffer_of_a_call_moves():
+    llm = small_llm()
+    runner, addresses = llm.engine.runner, []
+    for seed in range(2):
+        llm.generate([prompt(9, seed)], SamplingParams(max_tokens=9))
+        addresses.append([x.unsafe_buffer_pointer() for x in jax.tree.leaves((runner.state, runner._buffers))])
+    assert addresses[0] == addresses[1]
+
+
+def test_a_cache_entry_that_was_cut_off_is_dropped(tmp_path):
+    whole = compress_executable(np.random.default_rng(0).bytes(1000))
+    for name, content in {"whole": whole, "cut": whole[:500], "empty": b"", "foreign": b"other format"}.items():
+        (tmp_path / f"{name}-cache").write_bytes(content)
+    drop_cut_entries(tmp_path)
+    (tmp_path / "later-cache").write_bytes(whole[:-1])
+    drop_cut_entries(tmp_path)
+    assert {path.name for path in tmp_path.glob("*-cache")} == {"whole-cache", "foreign-cache"}
+
+
+def test_xla_knows_the_gpu_options_and_the_user_can_keep_collectives_out_of_graphs(monkeypatch):
+    assert "COLLECTIVES" in gpu_compiler_options(8)["xla_gpu_enable_command_buffer"]
+    assert jax.jit(lambda x: x + 1, compiler_options=gpu_compiler_options(8))(1) == 2
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=-COLLECTIVES")
+    assert gpu_compiler_options(8) == gpu_compiler_options(1)
+
+
+def test_the_cache_is_donated():
+    llm = small_llm()
+    before = jax.tree.leaves(llm.engine.runner.state.caches)
+    llm.generate([[1]], SamplingParams(max_tokens=1))
+    assert all(array.is_deleted() for array in before)
+
+
+def fill_pools(llm, value):
+    runner = llm.engine.runner
+    runner.state = runner.state._replace(caches=jax.device_put(filled(runner.state.caches, value), jax.devices()[0]))
+
+
+def test_padding_writes_nothing():
+    llm = small_llm()
+    fill_pools(llm, 99)
+    llm.warmup()
+    llm.generate([prompt(n, n) for n in (3, 9, 5)], SamplingParams(max_tokens=3))
+    for pool in pk.read_pages(llm.engine.runner.state.caches[1], np.arange(llm.num_pages)):
+        written = (np.asarray(pool) != 99).reshape(llm.num_pages * 8, -1).any(axis=1)
+        assert written.sum() == 3 + 9 + 5 + 3 * 2
+
+
+@pytest.mark.parametrize("stale", [np.nan, 448.0])
+def test_stale_pages_change_nothing(stale):
+    params = SamplingParams(max_tokens=9, logprobs=2)
+    llm = small_llm()
+    fill_pools(llm, stale)
+    llm.generate([prompt(150, 1)], params)
+    assert llm.generate([prompt(57)], params) == small_llm().generate([prompt(57)], params)
+
+
+@pytest.mark.parametrize("where", ["before the launch", "with the cache donated", "while collecting"])
+def test_ctrl_c_leaves_the_llm_usable(monkeypatch, where):
+    llm, prompts = small_llm(), [prompt(100), prompt(30, 1)]
+    engine, calls = llm.engine, iter(range(100))
+    owner, name = (engine.scheduler, "update") if where == "while collecting" else (engine.runner, "launch")
+    real = getattr(owner, name)
+
+    def interrupted(*args):
+        if next(calls) < 1:
+            return real(*args)
+        if where == "with the cache donated":
+            donated = engine.runner.state
+            real(*args)
+            engine.runner.state = donated
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        llm.generate(prompts)
+    for tokens, completion in zip(prompts, llm.generate(prompts, SamplingParams(max_tokens=6)), strict=True):
+        assert_greedy(tokens, completion, 6)
+    assert_all_returned(llm)
+
+
+def test_a_stream_that_shared_the_interrupted_step_is_told(monkeypatch):
+    llm = small_llm()
+    next(stream := llm.stream([prompt(9)]))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm.engine.runner, "read", mock.Mock(side_effect=KeyboardInterrupt))
+        llm.generate([1])
+    with pytest.raises(RuntimeError, match="lost when another call"):
+        list(stream)
+
+
+def test_the_pool_is_sized_from_a_gpus_free_memory():
+    model = abstract_model(ModelConfig().first_layers(4), "bfloat16", "float8_e4m3fn")
+    page, sizes = 128 * (4 * 2048 + 128), Sizes(128, 2**20, 128, 8192)
+
+    def pages(free_gib, sizes=sizes, wanted=None):
+        gpu = types.SimpleNamespace(
+            memory_stats=lambda: {"bytes_limit": (50 + free_gib) << 30, "bytes_in_use": 50 << 30}
+        )
+        return memory.pool_pages(model.init_cache, model, sizes, gpu, wanted)
+
+    assert 18 << 30 < pages(30) * page < 26 << 30
+    assert pages(30, dataclasses.replace(sizes, max_len=1024)) == 128 * 8
+    with pytest.raises(ValueError, match="chunk_size 8192"):
+        pages(3)
+    with pytest.raises(ValueError, match=f"num_pages is 40000; .* hold {(30 << 30) // page} pages"):
+        pages(30, wanted=40000)

@@ -1,0 +1,144 @@
+import calendar
+import functools
+import re
+
+import numpy as np
+import pytest
+
+from msa_jax.engine.host.params import SamplingParams
+from msa_jax.frontend.chat.calls import opening_of_call
+from msa_jax.frontend.grammar import Grammars
+from tests.helpers.chats import END_THINK, NS, THINK, m3_tokenizer
+
+
+@functools.cache
+def grammars():
+    """The model's vocabulary is padded, as M3's is."""
+    return Grammars(m3_tokenizer(("k>y",)), 300, [m3_tokenizer().eos_token_id])
+
+
+def guide(structure, start="answer"):
+    return grammars().guides(SamplingParams(structured_outputs=structure).structured_outputs, start, 1)[0]
+
+
+def allowed(guide):
+    tokens = np.flatnonzero(np.unpackbits(guide.mask().view(np.uint8), bitorder="little"))
+    return {grammars().token_bytes(token).decode(errors="replace") for token in tokens.tolist()}
+
+
+def push(guide, *texts):
+    for text in texts:
+        for token in m3_tokenizer(("k>y",)).encode(text):
+            guide.push(token)
+
+
+YES_OR_NO = {"choice": ["yes", "no"]}
+
+
+def test_the_constraint_begins_after_the_reasoning():
+    chooses = guide(YES_OR_NO, "undecided")
+    assert allowed(chooses) == {"y", "n", THINK, END_THINK}
+    push(chooses, THINK, "Maybe")
+    assert {"?", END_THINK} <= allowed(chooses) and "[e~[" not in allowed(chooses)
+    push(chooses, END_THINK)
+    assert allowed(chooses) == {"y", "n"}
+    push(chooses, "no")
+    assert allowed(chooses) == {"[e~["}
+
+
+def test_the_closing_tag_may_be_spelled_out_and_run_into_the_answer():
+    chooses = guide(YES_OR_NO, "reasoning")
+    push(chooses, "Hm</mm:", "thin", "k>y")
+    assert allowed(chooses) == {"e"}
+
+
+def test_a_required_call_is_opened_and_then_left_free():
+    (calls,) = grammars().opening_guides(map(opening_of_call, ["read", "write"]), "answer", 1)
+    for text, expected in [("", {NS}), (NS, {"<tool_call>"}), (f'<tool_call>\n{NS}<invoke name="', {"r", "w"})]:
+        push(calls, text)
+        assert allowed(calls) == expected
+    push(calls, 'read">', "anything")
+    assert calls.mask() is None
+
+
+def test_a_choice_among_thousands_of_which_some_begin_others():
+    chooses = guide({"choice": ["", *map(str, range(5000))]})
+    assert allowed(chooses) == {*"0123456789", "[e~["}
+    push(chooses, "499")
+    assert allowed(chooses) == {*"0123456789", "[e~["}
+    push(chooses, "9")
+    assert allowed(chooses) == {"[e~["}
+
+
+@pytest.mark.parametrize("form", ["date", "date-time"])
+def test_a_date_is_one_that_exists(form):
+    structure = {"json": {"type": "array", "items": {"type": "string", "format": form}}}
+    for year in (1, 400, 1900, 1996, 2000, 2023, 2024, 2100):
+        writes = guide(structure)
+        push(writes, f'["{year:04}-02-2')
+        assert max(allowed(writes)) == str(calendar.monthrange(year, 2)[1] % 10)
+    writes = guide(structure)
+    push(writes, '["000')
+    assert allowed(writes) - {"\\"} == set("123456789")
+    push(writes, "1-12-31")
+    assert allowed(writes) & set('"T')
+
+
+@pytest.mark.parametrize(("form", "written"), [("time", '"12:30:'), ("date-time", '"2020-01-02T12:30:')])
+def test_a_minute_has_sixty_seconds(form, written):
+    writes = guide({"json": {"type": "string", "format": form}})
+    push(writes, written)
+    assert allowed(writes) - {"\\"} == set("012345")
+    push(writes, '59+01:00"')
+    assert "[e~[" in allowed(writes)
+
+
+@pytest.mark.parametrize("pattern", [r"\w", r"[\w-]", r"\W", r"[^\w]", r"\\w"])
+def test_a_word_character_is_pythons(pattern):
+    for text in ["a", "é", "世", "_", "²", "-", "\u0483", "‿", "\\w"]:
+        try:
+            push(writes := guide({"regex": pattern}), text)
+        except ValueError:
+            assert not re.fullmatch(pattern, text)
+        else:
+            assert ("[e~[" in allowed(writes)) == bool(re.fullmatch(pattern, text))
+
+
+def test_a_digit_is_an_ascii_one_and_a_slash_is_text():
+    assert allowed(guide({"regex": r"\d|/"})) == set("0123456789/")
+
+
+@pytest.mark.parametrize("structure", [{"choice": ['"<filename>"']}, {"json": {"const": "<filename>"}}])
+def test_an_answer_may_spell_a_special_token(structure):
+    chooses = guide(structure)
+    for character in '"<filename>"':
+        assert allowed(chooses) - set(" \t\n") == {character}
+        push(chooses, character)
+
+
+@pytest.mark.parametrize(
+    ("structure", "message"),
+    [
+        ({"json": {"type": "text"}}, "Invalid type"),
+        ({"json": {"type": "array", "uniqueItems": True}}, r'followed: failed to .*\["uniqueItems"\]$'),
+        ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"json": {"$ref": "#"}}, "no text can match it"),
+        (
+            {"json": {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]}},
+            "too large",
+        ),
+        ({"json": {"enum": list(range(100_000))}}, "the limit is 65536"),
+        ({"json": '{"items":' * 5000 + "{}" + "}" * 5000}, "nested too deeply|recursion limit"),
+        ({"json": "{"}, "not JSON"),
+        ({"json": {"minimum": float("nan")}}, "structured_outputs"),
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"choice": []}, "must be"),
+        ({"regex": "a", "choice": ["a"]}, "must be"),
+        ({"grammar": "start: /a/"}, "must be"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_grammar_is_refused_at_once(structure, message):
+    with pytest.raises(ValueError, match=message):
+        guide(structure)

@@ -1,0 +1,198 @@
+"""Scenarios that need several devices. JAX fixes their number at its start, so each runs in a process of its own.
+
+python -m tests.helpers.meshes SCENARIO ARGUMENT... prints its result as JSON.
+"""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+from msa_jax import LLM, Choices, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, make_mesh, save_model
+from msa_jax.engine.device.budget import budget
+from msa_jax.weights.hugging_face import slabs
+from msa_jax.weights.hugging_face.tensors import Tensor
+from msa_jax.weights.load import stored_formats
+from msa_jax.weights.parameters import parameters
+from msa_jax.weights.placing import shard_model
+from pallas_kernels.products.packed import Packed
+
+PROMPTS = [np.random.default_rng(n).integers(0, 251, n).tolist() for n in (61, 3, 38, 17, 45)]
+GREEDY = [SamplingParams(max_tokens=count, logprobs=1) for count in (6, 12, 2, 9, 4)]
+SAMPLED = SamplingParams(max_tokens=5, temperature=1.0, seed=3)
+
+
+def engine(source, mesh, every_bucket=False, **options):
+    """Its 12 pages a rank are too few for the prompts of one rank, so requests wait and are preempted."""
+    sizes = {"max_len": 80, "num_pages": 12, "max_batch": 3, "chunk_size": 32, "decode_steps": 2}
+    llm = LLM(source, dtype="float32", index_dtype="float32", mesh=mesh, **sizes | options)
+    del llm.engine.scheduler.buckets[: 0 if every_bucket else -2]  # Each costs a compilation.
+    return llm
+
+
+def answers(llm, everything=False):
+    """Five requests leave three of eight ranks idle, and the last request runs with all other ranks idle."""
+    completions = llm.generate(PROMPTS, GREEDY) + llm.generate([PROMPTS[0]], GREEDY[0])
+    result = {"tokens": [c.token_ids for c in completions], "logprobs": [x for c in completions for x in c.logprobs]}
+    if everything:
+        result["sampled"] = [c.token_ids for c in llm.generate(PROMPTS, SAMPLED)]
+        result["greedy"] = [c.token_ids for c in llm.generate(PROMPTS[:2], SamplingParams(max_tokens=6))]
+        result["scores"] = [x for scores in llm.score(PROMPTS) for x in scores]
+    return result
+
+
+def bytes_on(device, tree):
+    return sum(s.data.nbytes for x in jax.tree.leaves(tree) for s in x.addressable_shards if s.device == device)
+
+
+def eight_devices(plain, quantized, saved, *names):
+    """The 2x4 mesh gets the quantized checkpoint, and is asked the most."""
+    jax.config.update("jax_num_cpu_devices", 8)
+    results, last = {}, jax.devices()[3]
+    for name in names:
+        source, mesh = quantized if name == "2x4" else plain, make_mesh(*map(int, name.split("x")))
+        llm = engine(source, mesh, every_bucket=name == "2x4")
+        runner, dtypes = llm.engine.runner, dict.fromkeys(("dtype", "index_dtype", "kv_dtype"), "float32")
+        planned = budget(llm.model.config, stored_formats(source), runner.sizes, mesh, **dtypes)
+        results[name] = answers(llm, everything=name == "2x4") | {
+            "planned": [planned.weights, planned.page * llm.num_pages],
+            "held": [bytes_on(last, runner.weights), bytes_on(last, runner.state.caches)],
+        }
+
+    # From a quantized checkpoint to one mesh, through Orbax to another, and then called as a plain model.
+    save_model(llm.model, saved)
+    model = load_model(saved, mesh=make_mesh(2, 2))
+    tokens = np.array([prompt[:38] for prompt in PROMPTS[::2]])
+    results["logits"] = np.asarray(model(tokens, np.array([38, 0, 29]))).tolist()
+    return results
+
+
+def cut_experts(source, saved):
+    """In bfloat16 the weights are packed. They go from one mesh through a save to another, and then to none."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    save_model(load_model(source, dtype="bfloat16", mesh=make_mesh(1, 2)), f"{saved}/first")
+    model = load_model(f"{saved}/first", dtype="bfloat16", mesh=make_mesh(2, 2))
+    save_model(model, f"{saved}/second")
+    tokens, lengths = np.array([PROMPTS[2]] * 2), np.array([38, 38])
+    return {
+        "words": model.layers[0].mlp.down.get_value().words.addressable_shards[0].data.shape,
+        "bfloat16": np.asarray(model(tokens, lengths))[1].tolist(),
+        "float32": np.asarray(load_model(source, mesh=make_mesh(2, 2))(tokens, lengths))[1].tolist(),
+    }
+
+
+def packed_slabs(source):
+    """The parameters that are packed, and those that differ from a whole model's that is then put on the mesh."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = make_mesh(2, 2)
+    expected = parameters(shard_model(load_model(source, "bfloat16"), mesh))
+    slabs.SLAB_BYTES = 6000
+    loaded = parameters(load_model(source, "bfloat16", mesh=mesh))
+
+    def same(a, b):
+        return a.sharding.is_equivalent_to(b.sharding, a.ndim) and np.array_equal(a, b)
+
+    return {
+        "packed": [name for name, weight in loaded.items() if isinstance(weight, Packed)],
+        "differ": [name for name in loaded if not jax.tree.all(jax.tree.map(same, loaded[name], expected[name]))],
+    }
+
+
+def drafts(source, eagle, *names):
+    jax.config.update("jax_num_cpu_devices", 4)
+    model, results = load_model(source), {}
+    kinds = {"ngram": NGramDraft(2, min_match=1), "mtp": MTPDraft(2), "eagle": Eagle3Draft(eagle, 2)}
+    for name in names:
+        results[name] = {"proposed": []}
+        for mesh in (None, make_mesh(2, 2)):
+            llm = engine(model, mesh, draft=kinds[name])
+            llm.engine.submit(request := llm.frontend.requests(PROMPTS[0][:20] * 2, SamplingParams())[0])
+            while not request.in_flight:
+                llm.engine.step()
+            # Random drafts are never accepted, so they are read where they wait: in the first rank's last seat.
+            results[name]["proposed"].append(np.asarray(llm.engine.runner.state.seats.tokens)[2].tolist())
+            llm.engine.abort(request)
+        results[name]["tokens"] = [c.token_ids for c in llm.generate(PROMPTS, SamplingParams(max_tokens=6))]
+    return results
+
+
+def replayed(source, mesh):
+    """Captures from the engine and the model, with one prompt's blocks forced, differently for each group."""
+    llm, own = engine(load_model(source, mesh=mesh).reconfigured(top_k=2), mesh), np.arange(70)[:, None, None] // 8
+    forced = [None, None, [Choices(), Choices(own * np.arange(4)[:, None] // 3)], None, None]
+    completions = llm.generate(PROMPTS, GREEDY, capture=True, forced=forced)
+    tokens = np.array([prompt + [0] * (61 - len(prompt)) for prompt in PROMPTS])
+    logits, choices = llm.model.capture(tokens, np.array(list(map(len, PROMPTS))), forced=forced)
+    ids = jax.tree.leaves(([c.choices for c in completions], choices))
+    return {
+        "tokens": [c.token_ids for c in completions],
+        "logprobs": [x for c in completions for x in c.logprobs] + np.asarray(logits[..., 0]).ravel().tolist(),
+        "choices": [x.tolist() for x in ids],
+    }
+
+
+def replays(source):
+    jax.config.update("jax_num_cpu_devices", 8)
+    return [replayed(source, make_mesh(*shape)) for shape in ((2, 2), (1, 8))]
+
+
+class Odd:
+    """A guide that allows the tokens with odd ids."""
+
+    def mask(self):
+        return np.full(8, 0xAAAAAAAA, np.uint32)
+
+    def push(self, token):
+        assert token % 2
+
+
+def ruled(source, mesh):
+    """Neighbours differ in their settings, so that a rank that took another request's would show."""
+    llm, few = engine(source, mesh, draft=NGramDraft(2, min_match=1)), {"allowed_token_ids": range(4)}
+    settings = [few | {"frequency_penalty": 0.4}, {"top_p": 0.5}, few | {"repetition_penalty": 3}, {}, {"top_k": 2}]
+    requests = [
+        llm.frontend.requests(prompt, SamplingParams(12, 0.8, logprobs=2, **own))[0]
+        for prompt, own in zip(PROMPTS, settings, strict=True)
+    ]
+    requests[3].guide = Odd()
+    list(llm.engine.run(requests))
+    assert not any(request.error for request in requests)
+    return {"tokens": [r.tokens.tolist() for r in requests], "logprobs": [x for r in requests for x in r.logprobs]}
+
+
+def rules(source):
+    jax.config.update("jax_num_cpu_devices", 4)
+    return ruled(source, make_mesh(1, 2)), ruled(source, make_mesh(1, 4))
+
+
+def one_of_two_processes(source, address, index, extent):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+    experts_read, fill = set(), Tensor.fill
+
+    def watched(tensor, *span):
+        if ".experts." in tensor.name:
+            experts_read.add(int(tensor.name.split(".")[-3]))
+        return fill(tensor, *span)
+
+    Tensor.fill = watched
+    llm = engine(source, make_mesh(data=2, model=2))
+    try:
+        refusal = llm.generate([[int(index)]]) and ""
+    except ValueError as error:
+        refusal = str(error)
+    try:
+        other_choices = llm.generate([[1]], forced=[[Choices(), Choices(experts=[[int(index), 2]])]]) and ""
+    except ValueError as error:
+        other_choices = str(error)
+    held = {x.is_fully_addressable for x in jax.tree.leaves(parameters(llm.model))}
+    result = {"experts_read": sorted(experts_read), "refusals": [refusal, other_choices], "whole": any(held)}
+    if extent == "capture":
+        result["experts"] = llm.generate([PROMPTS[1]], GREEDY[2], capture=True)[0].choices[1].experts.tolist()
+    return answers(llm) | result
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes nearly all of the time.
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
