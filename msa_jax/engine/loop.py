@@ -54,7 +54,7 @@ class Engine:
                 self._arrivals.popleft()
             advanced = list(self._lost)
             # A guide must see its request's last token before it can say what may follow.
-            if self._in_flight and any(row.emits and row.request.guide for row in self._in_flight[0].rows):
+            if self._in_flight and any(span.emits and span.request.guide for span in self._in_flight[0].spans):
                 advanced += self._collect()
             plan = self.scheduler.plan()
             launched = plan and (plan, self.runner.launch(plan))

@@ -1,7 +1,7 @@
 """Penalties, biases and banned tokens: what a request does to its logits before they are sampled.
 
-A request's `Row` sits on the device beside its seat and counts its tokens there, so the host has no part in a step.
-All settings are values in the row, and so a new one compiles nothing.
+A request's `Penalties` sit on the device beside its seat and count its tokens there, so the host has no part in a step.
+All settings are values in that state, and so a new one compiles nothing.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from msa_jax.engine.host.params import SamplingParams
 
 
-class Row(NamedTuple):
+class Penalties(NamedTuple):
     """The first four have an entry for each token of the vocabulary. The rest are scalars."""
 
     bias: Any
@@ -43,7 +43,7 @@ class Rules:
         self._stop_ids = list(stop_ids)
         self._vocab_size = vocab_size
 
-    def row(self, tokens: Sequence[int], prompt_len: int) -> Row:
+    def state(self, tokens: Sequence[int], prompt_len: int) -> Penalties:
         """The state after `tokens`. After a preemption they include some of the completion."""
         params, size = self._params, self._vocab_size
         ids = np.asarray(tokens, np.int32)
@@ -53,7 +53,7 @@ class Rules:
             bias[list(params.allowed_token_ids)] = 0
         if params.logit_bias:
             bias[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
-        return Row(
+        return Penalties(
             bias=bias,
             counts=np.bincount(ids[prompt_len:], minlength=size).astype(np.int32),
             in_prompt=np.bincount(ids[:prompt_len], minlength=size) > 0,
@@ -65,20 +65,20 @@ class Rules:
         )
 
     @staticmethod
-    def apply(row: Row, logits: jax.Array, drafts: jax.Array, position: jax.Array) -> jax.Array:
+    def apply(state: Penalties, logits: jax.Array, drafts: jax.Array, position: jax.Array) -> jax.Array:
         """`logits[W, V]` yield the tokens from `position` on. Each counts the `drafts[W - 1]` before it as written."""
         width, size = logits.shape
         drafted = jnp.cumsum(drafts[:, None] == jnp.arange(size), axis=0, dtype=jnp.int32)
-        counts = row.counts + jnp.pad(drafted, ((1, 0), (0, 0)))
-        logits = logits + row.bias
-        penalized = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
-        logits = jnp.where(row.in_prompt | (counts > 0), penalized, logits)
-        logits = logits - row.frequency_penalty * counts - jnp.where(counts > 0, row.presence_penalty, 0)
-        too_early = position + jnp.arange(width) < row.first_stop
-        return jnp.where(too_early[:, None] & row.stops, -jnp.inf, logits)
+        counts = state.counts + jnp.pad(drafted, ((1, 0), (0, 0)))
+        logits = logits + state.bias
+        penalized = jnp.where(logits > 0, logits / state.repetition_penalty, logits * state.repetition_penalty)
+        logits = jnp.where(state.in_prompt | (counts > 0), penalized, logits)
+        logits = logits - state.frequency_penalty * counts - jnp.where(counts > 0, state.presence_penalty, 0)
+        too_early = position + jnp.arange(width) < state.first_stop
+        return jnp.where(too_early[:, None] & state.stops, -jnp.inf, logits)
 
     @staticmethod
-    def count(row: Row, tokens: jax.Array, num_standing: jax.Array) -> Row:
-        """The state after the first `num_standing` of `tokens[W]`."""
-        stands = jnp.arange(len(tokens)) < num_standing
-        return row._replace(counts=row.counts.at[tokens].add(stands.astype(jnp.int32), mode="drop"))
+    def count(state: Penalties, tokens: jax.Array, num_tokens: jax.Array) -> Penalties:
+        """The state after the first `num_tokens` of `tokens[W]`."""
+        kept = jnp.arange(len(tokens)) < num_tokens
+        return state._replace(counts=state.counts.at[tokens].add(kept.astype(jnp.int32), mode="drop"))

@@ -1,4 +1,4 @@
-"""Which drafted tokens stand."""
+"""Which drafted tokens are accepted."""
 
 import jax
 import jax.numpy as jnp

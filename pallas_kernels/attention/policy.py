@@ -39,7 +39,7 @@ type Table = dict[str, dict[str, Ladder]]
 _override: int | None = None
 
 
-class Plan(NamedTuple):
+class Strategy(NamedTuple):
     splits: int
     """0 for the prefill kernels."""
     reason: str
@@ -59,25 +59,25 @@ def set_prefill_threshold(rows: int | None) -> None:
 
 def plan(
     q_shape: tuple[int, ...], groups: int, max_q_len: int, top_k: int | None, *, fp8: bool, interpret: bool = False
-) -> Plan:
+) -> Strategy:
     """`top_k` is None for dense attention."""
     tokens, heads, _ = q_shape
     if top_k is None:
         decode = max_q_len <= 8
-        return Plan(int(decode), f"{'decode' if decode else 'prefill'} kernel, as max_q_len is {max_q_len}")
+        return Strategy(int(decode), f"{'decode' if decode else 'prefill'} kernel, as max_q_len is {max_q_len}")
     rows, threshold = tokens * heads, _environment_threshold() if _override is None else _override
     if threshold is None:
         threshold = FP8_PREFILL_ROWS if fp8 else PREFILL_ROWS
     if max_q_len > LONGEST_DECODE and rows >= threshold:
-        return Plan(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
+        return Strategy(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     ladder = measured().get(jax.devices()[0].device_kind, {}).get(f"{heads}/{groups}")
     if ladder and top_k == TUNED_TOP_K:
         splits = rung(ladder, rows)
-        return Plan(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows")
+        return Strategy(splits, f"decode kernel with {splits} splits, measured for {rows} query-head rows")
     wave = 2 * mosaic.multiprocessors(interpret)
     splits = min(max(wave // (tokens * groups), 1), top_k, LARGEST_CLUSTER)
     splits = -(-top_k // -(-top_k // splits))  # the fewest that leave none with more blocks than that
-    return Plan(splits, f"decode kernel with {splits} splits, the default for {rows} query-head rows")
+    return Strategy(splits, f"decode kernel with {splits} splits, the default for {rows} query-head rows")
 
 
 def sorting_cost(q_shape: tuple[int, ...], groups: int, table_shape: tuple[int, ...]) -> float | None:

@@ -124,10 +124,10 @@ def test_a_preempted_request_replays_its_own_choices():
     runner, launch, restarts = llm.engine.runner, llm.engine.runner.launch, []
 
     def watched(plan):
-        for row in plan.rows:
-            request, end = row.request, row.start + row.count
-            if row.from_prompt and len(request.tokens) > request.prompt_len:
-                restarts.append(request.tape.read(row.start, min(end, len(request.tokens) - 1)).max(axis=1))
+        for span in plan.spans:
+            request, end = span.request, span.start + span.count
+            if span.from_prompt and len(request.tokens) > request.prompt_len:
+                restarts.append(request.tape.read(span.start, min(end, len(request.tokens) - 1)).max(axis=1))
         return launch(plan)
 
     runner.launch = watched

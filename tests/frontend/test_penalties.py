@@ -51,10 +51,10 @@ def processed(logits, params, prompt, completion, stops=STOPS):
 def test_every_drafted_row_gets_what_it_would_alone(settings):
     params = SamplingParams(**settings)
     rules, logits = Rules(params, STOPS, VOCAB), np.random.default_rng(0).normal(0, 3, (4, VOCAB)).astype(np.float32)
-    # One token is known to the host, as after a preemption. Two more stand of a step whose other two were rejected.
-    row = jax.jit(Rules.count)(rules.row([*PROMPT, 2], len(PROMPT)), np.array([2, 1, 9, -1]), 2)
+    # One token is known to the host, as after a preemption. Two more come from a step whose other two were rejected.
+    state = jax.jit(Rules.count)(rules.state([*PROMPT, 2], len(PROMPT)), np.array([2, 1, 9, -1]), 2)
     completion, drafts = [2, 2, 1], [7, 7, 0]
-    ours = jax.jit(Rules.apply)(row, logits, np.array(drafts), len(PROMPT + completion))
+    ours = jax.jit(Rules.apply)(state, logits, np.array(drafts), len(PROMPT + completion))
     for index in range(4):
         expected = processed(logits[index], params, PROMPT, completion + drafts[:index])
         np.testing.assert_allclose(ours[index], expected, atol=1e-5)

@@ -31,24 +31,24 @@ class StandIn:
 
     def launch(self, plan):
         self.plans.append(plan)
-        return [self._call(rank, rows, plan.bucket) for rank, rows in enumerate(plan.by_rank)]
+        return [self._call(rank, spans, plan.bucket) for rank, spans in enumerate(plan.by_rank)]
 
     def read(self, launched):
         return launched
 
-    def _call(self, rank, rows, bucket):
-        batch = unpack(pack(rows, bucket, self.sizes, self.num_pages), bucket, self.sizes)
+    def _call(self, rank, spans, bucket):
+        batch = unpack(pack(spans, bucket, self.sizes, self.num_pages), bucket, self.sizes)
         assert batch.count.sum() <= bucket.num_rows and (batch.count * batch.from_prompt).sum() <= bucket.chunk
-        embeddings = pack_embeddings(rows, bucket, 1, np.int32)
+        embeddings = pack_embeddings(spans, bucket, 1, np.int32)
         inputs = np.where(embeddings.given, embeddings.vectors[:, 0], batch.tokens).tolist()
-        shape = len(rows), bucket.steps
-        tokens, standing, drafted = (
+        shape = len(spans), bucket.steps
+        tokens, num_tokens, drafted = (
             np.zeros((*shape, self.sizes.width), int),
             np.zeros(shape, int),
             np.zeros(shape, int),
         )
         scores, first_row = np.zeros(bucket.num_rows), 0
-        for b in range(len(rows)):
+        for b in range(len(spans)):
             run = functools.partial(self._run, self.slots[rank], batch.page_table[b].tolist(), batch.sealed[b])
             seat, start, count = int(batch.seat[b]), int(batch.start[b]), int(batch.count[b])
             forbidden = int(batch.forbidden[b, 0]) if batch.forbidden.size else 0
@@ -71,11 +71,11 @@ class StandIn:
                         history = run(len(history), new[-1:], 0)
                         new.append(next_token(history))
                     run(len(history), [], max(drafted[b, step] + 1 - len(new), self.sizes.draft_len - 1))
-                tokens[b, step, : len(new)], standing[b, step] = new, len(new)
+                tokens[b, step, : len(new)], num_tokens[b, step] = new, len(new)
                 stopped = set(new) & {NOT_FINITE, *batch.stop_ids[b]} or len(history) + 1 >= batch.final_len[b]
                 self.seats[rank][seat] = None if stopped else (len(history), new[-1])
         none = np.zeros((bucket.num_rows, 0))
-        return Results(tokens, standing, drafted, scores=Logprobs(scores, none, none))
+        return Results(tokens, num_tokens, drafted, scores=Logprobs(scores, none, none))
 
     def _run(self, slots, pages, sealed, start, inputs, num_rejected):
         """Reads the history before `start`, and writes `inputs` and then rubbish, as rejected drafts do.

@@ -12,7 +12,7 @@ def steer(llm, truths, accepts):
     def steered(plan):
         outputs = launch(plan)
         tokens, position = map(np.array, runner.state.seats)
-        for request in (row.request for row in plan.rows if row.emits):
+        for request in (span.request for span in plan.spans if span.emits):
             truth, length = truths[tuple(request.tokens[: request.prompt_len])], position[request.seat] + 1
             drafts = tokens[request.seat, 1:]
             if tokens[request.seat, 0] >= 0 and length + len(drafts) <= len(truth):

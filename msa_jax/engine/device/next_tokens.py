@@ -44,7 +44,7 @@ class Candidates(NamedTuple):
 
 class Choice(NamedTuple):
     tokens: jax.Array
-    """[B, W], of which the first `accepted + 1` stand."""
+    """[B, W], of which the first `accepted + 1` count."""
     accepted: jax.Array
     logprobs: Logprobs | None
 

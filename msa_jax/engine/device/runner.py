@@ -26,7 +26,7 @@ from msa_jax.engine.device.compiling import gpu_compiler_options
 from msa_jax.engine.device.next_tokens import SeatRules, put_rules
 from msa_jax.engine.host.batch import pack, pack_embeddings, pack_tapes
 from msa_jax.engine.host.buckets import Bucket, Sizes
-from msa_jax.engine.host.plan import Plan, Results, Row
+from msa_jax.engine.host.plan import Plan, Results, Span
 from msa_jax.model import Transformer
 from msa_jax.model.choices import columns
 from msa_jax.parallel.collectives import gather
@@ -130,15 +130,15 @@ class Runner:
 
     def launch(self, plan: Plan, embeds: bool = False) -> Results:
         """Start a call, and the copy of its results to the host. With `embeds` it takes embeddings, needed or not."""
-        bucket, rows = plan.bucket, plan.rows
+        bucket, spans = plan.bucket, plan.spans
         inputs = self._inputs(plan, embeds)
         key = bucket, inputs.replay is not None
         packed, outputs = self._buffers.get(key) or self._blank_buffers(*key)
         packed = self._compiled(_overwrite, (), (BY_RANK, BY_RANK), BY_RANK, donate=(0,))(packed, inputs.packed)
-        for row in rows:
-            if row.rules_row is not None:
-                self._seat_rules(row)
-        with_rules = any(row.request.rules for row in rows) and self._rules is not None
+        for span in spans:
+            if span.rules_state is not None:
+                self._seat_rules(span)
+        with_rules = any(span.request.rules for span in spans) and self._rules is not None
         state = self.state._replace(rules=self._rules if with_rules else None)
 
         state, outputs = self._call(bucket)(self.weights, state, outputs, inputs._replace(packed=packed))
@@ -147,10 +147,10 @@ class Runner:
         self._rules = state.rules or self._rules
         self._buffers[key] = packed, outputs
         results = outputs.results
-        if not any(row.request.tape and row.request.tape.recording for row in rows):
+        if not any(span.request.tape and span.request.tape.recording for span in spans):
             results = results._replace(chosen=None)
         results = self._for_host(results)
-        if any(row.scores for row in rows):
+        if any(span.scores for span in spans):
             results = results._replace(scores=self._score(bucket, outputs, packed))
         for array in jax.tree.leaves(results):
             array.copy_to_host_async()
@@ -202,9 +202,9 @@ class Runner:
         return self._for_host(score(self.weights, outputs.hidden, packed))
 
     def _inputs(self, plan: Plan, embeds: bool) -> step.Inputs:
-        bucket, config, rows = plan.bucket, self.model.config, plan.rows
-        tape_columns = columns(config) if any(row.request.tape for row in rows) else 0
-        embeds = embeds or any(row.embedded for row in rows)
+        bucket, config, spans = plan.bucket, self.model.config, plan.spans
+        tape_columns = columns(config) if any(span.request.tape for span in spans) else 0
+        embeds = embeds or any(span.embedded for span in spans)
         return self._by_rank(
             step.Inputs(
                 pack(own, bucket, self.sizes, self.num_pages),
@@ -214,15 +214,15 @@ class Runner:
             for own in plan.by_rank
         )
 
-    def _seat_rules(self, row: Row) -> None:
-        request, seats = row.request, self.sizes.max_batch
+    def _seat_rules(self, span: Span) -> None:
+        request, seats = span.request, self.sizes.max_batch
         assert request.rules is not None
         if self._rules is None:
             blank = functools.partial(jax.tree.map, lambda x: jnp.zeros_like(x, shape=(seats, *np.shape(x))))
             self._rules = SeatRules(
-                self._allocate(lambda: blank(row.rules_row)), request.rules.apply, request.rules.count
+                self._allocate(lambda: blank(span.rules_state)), request.rules.apply, request.rules.count
             )
-        new = jax.tree.map(lambda x: np.asarray(x)[None], row.rules_row)
+        new = jax.tree.map(lambda x: np.asarray(x)[None], span.rules_state)
         ranks = range(self.num_ranks)
         inputs = self._by_rank(
             (np.array([request.seat if rank == request.rank else seats], np.int32), new) for rank in ranks

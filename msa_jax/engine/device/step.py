@@ -89,7 +89,7 @@ def call(
 
 
 def _by_step(results: Results) -> tuple:
-    return results.tokens, results.standing, results.drafted, results.logprobs
+    return results.tokens, results.num_tokens, results.drafted, results.logprobs
 
 
 def blank_outputs(bucket: Bucket, sizes: Sizes, hidden_size: int, dtype: Any, tape_columns: int) -> Outputs:
@@ -131,9 +131,9 @@ def _step(
         proposed, draft_state = drafter.propose(model, draft_state, confirmed, program.backend)
         following = jnp.concatenate([last, proposed], axis=1)
 
-    stands = jnp.arange(program.sizes.width) <= choice.accepted[:, None]
+    kept = jnp.arange(program.sizes.width) <= choice.accepted[:, None]
     ends = (choice.tokens == NOT_FINITE) | (choice.tokens[..., None] == batch.stop_ids[:, None]).any(axis=-1)
-    stopped = (stands & ends).any(axis=1) | (end + 1 >= batch.final_len)
+    stopped = (kept & ends).any(axis=1) | (end + 1 >= batch.final_len)
     seats = Seats(
         state.seats.tokens.at[seat].set(jnp.where(stopped[:, None], -1, following), mode="drop"),
         state.seats.position.at[seat].set(end, mode="drop"),

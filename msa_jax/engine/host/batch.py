@@ -1,4 +1,4 @@
-"""One rank's rows, packed into one int32 array so that they reach the device in one transfer."""
+"""One rank's spans, packed into one int32 array so that they reach the device in one transfer."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msa_jax.engine.host.buckets import Bucket, Sizes
-from msa_jax.engine.host.plan import Row
+from msa_jax.engine.host.plan import Span
 
 DEVICE_STOPS = 8
 """The device knows this many of a request's stop tokens. The host finds the others, as it finds stop strings."""
@@ -66,51 +66,51 @@ def unpack(packed: Any, bucket: Bucket, sizes: Sizes) -> Batch:
     return Batch(*views)
 
 
-def pack(rows: Sequence[Row], bucket: Bucket, sizes: Sizes, num_pages: int) -> np.ndarray:
+def pack(spans: Sequence[Span], bucket: Bucket, sizes: Sizes, num_pages: int) -> np.ndarray:
     packed = np.zeros(sum(map(math.prod, _shapes(bucket, sizes))), np.int32)
     batch = unpack(packed, bucket, sizes)
     batch.stop_ids[:] = batch.ahead[:] = -1
-    if not rows:
+    if not spans:
         return packed
-    requests, live = [row.request for row in rows], slice(len(rows))
+    requests, live = [span.request for span in spans], slice(len(spans))
     batch.seat[live] = [request.seat for request in requests]
-    batch.start[live] = [row.start for row in rows]
-    batch.count[live] = [row.count for row in rows]
-    batch.from_prompt[live] = [row.from_prompt for row in rows]
-    batch.sealed[live] = [row.sealed for row in rows]
+    batch.start[live] = [span.start for span in spans]
+    batch.count[live] = [span.count for span in spans]
+    batch.from_prompt[live] = [span.from_prompt for span in spans]
+    batch.sealed[live] = [span.sealed for span in spans]
     batch.final_len[live] = [request.final_len for request in requests]
     if not bucket.greedy:
-        _pack_settings(batch, rows)
+        _pack_settings(batch, spans)
     first_row = 0
-    for b, (row, request) in enumerate(zip(rows, requests, strict=True)):
+    for b, (span, request) in enumerate(zip(spans, requests, strict=True)):
         batch.page_table[b, : len(request.pages)] = request.pages
         for column, token in enumerate(itertools.islice(request.stop_ids, DEVICE_STOPS)):
             batch.stop_ids[b, column] = token
-        if row.from_prompt:
-            end = row.start + row.count
+        if span.from_prompt:
+            end = span.start + span.count
             ahead = request.tokens[end : end + batch.ahead.shape[1]]
             batch.ahead[b, : len(ahead)] = ahead
-            batch.tokens[first_row : first_row + row.count] = request.tokens[row.start : end]
-            first_row += row.count
+            batch.tokens[first_row : first_row + span.count] = request.tokens[span.start : end]
+            first_row += span.count
     table = batch.page_table[live, : max(len(request.pages) for request in requests)]
     if (outside := table[(table < 0) | (table >= num_pages)]).size:
         raise ValueError(f"page_table holds page {outside[0]}; the pool's pages are 0 to {num_pages - 1}")
     return packed
 
 
-def _pack_settings(batch: Batch, rows: Sequence[Row]) -> None:
+def _pack_settings(batch: Batch, spans: Sequence[Span]) -> None:
     floats = batch.floats.view(np.float32)
     floats[:] = 0, 1, 0
-    for b, row in enumerate(rows):
-        request, params = row.request, row.request.params
-        batch.has_rules[b] = row.emits and request.rules is not None
+    for b, span in enumerate(spans):
+        request, params = span.request, span.request.params
+        batch.has_rules[b] = span.emits and request.rules is not None
         batch.wants_logprobs[b] = params.logprobs is not None
         if params.temperature:
             floats[b] = params.temperature, params.top_p, params.min_p
             batch.top_k[b] = params.top_k
             batch.key[b] = request.key
-        if row.mask is not None:
-            batch.forbidden[b] = ~row.mask.view(np.int32)
+        if span.mask is not None:
+            batch.forbidden[b] = ~span.mask.view(np.int32)
 
 
 class Replay(NamedTuple):
@@ -121,18 +121,18 @@ class Replay(NamedTuple):
     rows: Any
 
 
-def pack_tapes(rows: Sequence[Row], bucket: Bucket, sizes: Sizes, columns: int) -> Replay:
+def pack_tapes(spans: Sequence[Span], bucket: Bucket, sizes: Sizes, columns: int) -> Replay:
     # The step in flight may accept any number of its drafts, so a seat gets every position that it might run.
     window = sizes.width + sizes.draft_len
     table = np.full((bucket.chunk + bucket.num_requests * window, columns), -1, np.int32)
     origin, next_row = np.zeros(bucket.num_requests, np.int32), 0
-    for b, row in enumerate(rows):
-        count = row.count if row.from_prompt else window
-        if row.request.tape is None:
+    for b, span in enumerate(spans):
+        count = span.count if span.from_prompt else window
+        if span.request.tape is None:
             origin[b] = len(table)  # Whatever its position, it reads past the table, where there are no choices.
         else:
-            origin[b] = next_row - row.start
-            table[next_row : next_row + count] = row.request.tape.read(row.start, row.start + count)
+            origin[b] = next_row - span.start
+            table[next_row : next_row + count] = span.request.tape.read(span.start, span.start + count)
             next_row += count
     return Replay(origin, table)
 
@@ -144,14 +144,14 @@ class Embeddings(NamedTuple):
     """[T, hidden]"""
 
 
-def pack_embeddings(rows: Sequence[Row], bucket: Bucket, hidden_size: int, dtype: Any) -> Embeddings:
+def pack_embeddings(spans: Sequence[Span], bucket: Bucket, hidden_size: int, dtype: Any) -> Embeddings:
     packed = Embeddings(np.zeros(bucket.num_rows, bool), np.zeros((bucket.num_rows, hidden_size), dtype))
     first_row = 0
-    for row in (row for row in rows if row.from_prompt):
-        for part in row.embedded:
-            start, end = max(part.start, row.start), min(part.end, row.start + row.count)
-            where = slice(first_row + start - row.start, first_row + end - row.start)
+    for span in (span for span in spans if span.from_prompt):
+        for part in span.embedded:
+            start, end = max(part.start, span.start), min(part.end, span.start + span.count)
+            where = slice(first_row + start - span.start, first_row + end - span.start)
             packed.given[where] = True
             packed.vectors[where] = part.vectors[start - part.start : end - part.start]
-        first_row += row.count
+        first_row += span.count
     return packed

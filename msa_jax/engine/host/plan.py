@@ -11,8 +11,8 @@ NOT_FINITE = -1
 
 
 @dataclasses.dataclass(slots=True)
-class Row:
-    """One request's part in a call: prefill, decode or verification.
+class Span:
+    """One request's run of rows in a call: prefill, decode or verification.
 
     From the prompt, it runs `count` tokens from `start`. Otherwise the request's seat supplies its last token and its
     drafts in each step: up to `count` of them, from `start` or, if drafts are accepted meanwhile, from further on.
@@ -31,33 +31,33 @@ class Row:
     """Who has the scores of the cached tokens before `start`."""
     mask: Any = None
     """From the request's guide."""
-    rules_row: Any = None
+    rules_state: Any = None
     """To be put at the request's seat."""
     error: str | None = None
     """Why its guide or its rules gave nothing."""
     isolated: bool = False
-    """Whether its request was, when the row was planned."""
+    """Whether its request was, when the span was planned."""
 
     @property
     def void(self) -> bool:
-        """Whether its request has been isolated since, so that the row's results do not count."""
+        """Whether its request has been isolated since, so that the span's results do not count."""
         return self.request.isolated and not self.isolated
 
     @property
     def embedded(self) -> list[Embedded]:
-        """Those of the request's that reach into this row."""
+        """Those of the request's that reach into this span."""
         parts = self.request.embedded if self.from_prompt else ()
         return [part for part in parts if part.start < self.start + self.count and self.start < part.end]
 
 
 class Plan(NamedTuple):
     bucket: Bucket
-    by_rank: list[list[Row]]
-    """Each `data` rank's rows, those from prompts first."""
+    by_rank: list[list[Span]]
+    """Each `data` rank's spans, those from prompts first."""
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for rows in self.by_rank for row in rows]
+    def spans(self) -> list[Span]:
+        return [span for spans in self.by_rank for span in spans]
 
 
 class Logprobs(NamedTuple):
@@ -72,8 +72,8 @@ class Results(NamedTuple):
 
     tokens: Any
     """[B, S, W]"""
-    standing: Any
-    """[B, S]: how many of a step's tokens count. It is 0 once the device has seen the request stop."""
+    num_tokens: Any
+    """[B, S]: a step's accepted drafts and the token after them, or 0 once the device has seen the request stop."""
     drafted: Any
     """[B, S]"""
     logprobs: Logprobs | None = None

@@ -8,7 +8,7 @@ from collections import deque
 
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.engine.host.pages import PagePool, page_keys
-from msa_jax.engine.host.plan import Row
+from msa_jax.engine.host.plan import Span
 from msa_jax.engine.host.request import Request
 
 
@@ -41,24 +41,24 @@ class Rank:
                 decoders.append(request)
         return decoders
 
-    def prompt_rows(self) -> list[Row]:
+    def prompt_spans(self) -> list[Span]:
         """Up to `chunk_size` tokens: of the prompt that is under way, then of waiting ones."""
         unfinished = [request for request in self.running if request.prefilled < request.prefill_len]
         # A step with a prompt costs far more than one without, so a full batch waits until it can seat several.
         if not unfinished and len(self._seats) < min(len(self.waiting), self.sizes.max_batch // 8):
             return []
-        rows, budget = [], self.sizes.chunk_size
+        spans, budget = [], self.sizes.chunk_size
         while budget and (request := unfinished.pop() if unfinished else self._admit()):
             start, count = request.prefilled, min(budget, request.prefill_len - request.prefilled)
-            row = Row(request, start, count, from_prompt=True, sealed=request.sealed * self.sizes.page_size)
-            row.emits = start + count == request.prefill_len < request.final_len
+            span = Span(request, start, count, from_prompt=True, sealed=request.sealed * self.sizes.page_size)
+            span.emits = start + count == request.prefill_len < request.final_len
             if request.scoring:
-                row.scores, row.lender = True, self._lender(request, request.sealed)
-            rows.append(row)
+                span.scores, span.lender = True, self._lender(request, request.sealed)
+            spans.append(span)
             request.prefilled += count
             self.seal(request, request.prefilled)
             budget -= count
-        return rows
+        return spans
 
     def seal(self, request: Request, computed: int) -> None:
         """Publish the pages that lie wholly within the request's first `computed` positions."""

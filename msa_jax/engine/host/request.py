@@ -34,16 +34,16 @@ class Rules(Protocol):
     `apply` and `count` are static, pure JAX functions for one request. All requests of an engine share them.
     """
 
-    def row(self, tokens: array, prompt_len: int) -> Any:
+    def state(self, tokens: array, prompt_len: int) -> Any:
         """The state after `tokens`, as a pytree of NumPy arrays. It is asked for each time the request takes a seat."""
 
     @staticmethod
-    def apply(row: Any, logits: Any, drafts: Any, position: Any) -> Any:
+    def apply(state: Any, logits: Any, drafts: Any, position: Any) -> Any:
         """New `logits` `[W, vocab]`. The first yields the token at `position`, and the rest follow `drafts`."""
 
     @staticmethod
-    def count(row: Any, tokens: Any, num_standing: Any) -> Any:
-        """The state after the first `num_standing` of `tokens` `[W]`."""
+    def count(state: Any, tokens: Any, num_tokens: Any) -> Any:
+        """The state after the first `num_tokens` of `tokens` `[W]`."""
 
 
 class Embedded(NamedTuple):

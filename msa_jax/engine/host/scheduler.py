@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from msa_jax.engine.host.buckets import Bucket, Sizes
-from msa_jax.engine.host.plan import NOT_FINITE, Logprobs, Plan, Results, Row
+from msa_jax.engine.host.plan import NOT_FINITE, Logprobs, Plan, Results, Span
 from msa_jax.engine.host.rank import Rank
 from msa_jax.engine.host.request import Request
 
@@ -57,8 +57,8 @@ class Scheduler:
         """
         self.retire()
         decoders = [rank.decoders(steps=1) for rank in self.ranks]
-        by_rank = [rank.prompt_rows() for rank in self.ranks]
-        if chunk := max(sum(row.count for row in rows) for rows in by_rank):
+        by_rank = [rank.prompt_spans() for rank in self.ranks]
+        if chunk := max(sum(span.count for span in spans) for spans in by_rank):
             bucket = next(bucket for bucket in self.buckets if bucket.chunk >= chunk)
         elif any(decoders):
             bucket = self._decode_bucket(decoders)
@@ -66,15 +66,15 @@ class Scheduler:
                 decoders = [rank.decoders(bucket.steps) for rank in self.ranks]
         else:
             return None
-        for rows, requests in zip(by_rank, decoders, strict=True):
-            rows += map(self._decode_row, requests)
-        rows = [row for rows in by_rank for row in rows]
-        for row in rows:
-            row.isolated = row.request.isolated
-            if row.emits:
-                row.request.in_flight += bucket.steps
-                _consult(row, self.sizes)
-        return Plan(self.sizes.program(bucket, all(row.request.greedy for row in rows)), by_rank)
+        for spans, requests in zip(by_rank, decoders, strict=True):
+            spans += map(self._decode_span, requests)
+        spans = [span for spans in by_rank for span in spans]
+        for span in spans:
+            span.isolated = span.request.isolated
+            if span.emits:
+                span.request.in_flight += bucket.steps
+                _consult(span, self.sizes)
+        return Plan(self.sizes.program(bucket, all(span.request.greedy for span in spans)), by_rank)
 
     def _decode_bucket(self, decoders: list[list[Request]]) -> Bucket:
         count = max(map(len, decoders))
@@ -82,58 +82,68 @@ class Scheduler:
         needs_host = any(request.guide or request.tape for requests in decoders for request in requests)
         return bucket._replace(steps=1) if needs_host else bucket
 
-    def _decode_row(self, request: Request) -> Row:
+    def _decode_span(self, request: Request) -> Span:
         start = len(request.tokens) + request.in_flight - 1
         count = 1 if request.guide else self.sizes.width
-        return Row(request, start, count, from_prompt=False, sealed=request.sealed * self.sizes.page_size)
+        return Span(request, start, count, from_prompt=False, sealed=request.sealed * self.sizes.page_size)
 
     def update(self, plan: Plan, results: Sequence[Results]) -> list[Request]:
         """Take in each rank's results. Returns the requests that have new tokens, or that this finishes."""
-        advanced = []
-        for rank, rows, result in zip(self.ranks, plan.by_rank, results, strict=True):
-            tokens, standing, drafted = result.tokens.tolist(), result.standing.tolist(), result.drafted.tolist()
-            first_row = 0
-            for b, row in enumerate(rows):
-                request, unfinished, before = row.request, not row.request.finish_reason, len(row.request.tokens)
-                if unfinished and request.tape and request.tape.recording and result.chosen is not None:
-                    _record(row, result.chosen[first_row:], standing[b][0])
-                if row.from_prompt and not row.void:
-                    self._take_chunk(row, result.scores, first_row)
-                first_row += row.count if row.from_prompt else min(standing[b][0], 1) + drafted[b][0]
-                if row.error:
-                    self.fail(request, row.error)
-                if row.emits:
-                    request.in_flight -= plan.bucket.steps
-                if row.emits and unfinished and not row.void:
-                    self._take_tokens(request, tokens[b], standing[b], drafted[b], result.logprobs, b)
-                    rank.seal(request, len(request.tokens) - 1)
-                if unfinished and (len(request.tokens) > before or request.finish_reason):
-                    advanced.append(request)
-        return advanced
+        lengths = [(span.request, len(span.request.tokens)) for span in plan.spans if not span.request.finish_reason]
+        for rank, spans, result in zip(self.ranks, plan.by_rank, results, strict=True):
+            if result.chosen is not None:
+                _record_choices(spans, result)
+            self._take_chunks(spans, result.scores)
+            self._take_outputs(rank, spans, result, plan.bucket.steps)
+        return [request for request, length in lengths if len(request.tokens) > length or request.finish_reason]
 
-    def _take_chunk(self, row: Row, scores: Logprobs | None, first_row: int) -> None:
-        request, end = row.request, row.start + row.count
-        self.num_prefilled += row.count
+    def _take_chunks(self, spans: list[Span], scores: Logprobs | None) -> None:
+        """Take in what the prompts' chunks yield. Their rows come first in a batch, end to end."""
+        first_row = 0
+        for span in spans:
+            if not span.from_prompt:
+                break
+            if not span.void:
+                self._take_chunk(span, scores, first_row)
+            first_row += span.count
+
+    def _take_chunk(self, span: Span, scores: Logprobs | None, first_row: int) -> None:
+        request, end = span.request, span.start + span.count
+        self.num_prefilled += span.count
         # Even a finished request takes its scores, since others may borrow them.
-        if row.scores:
+        if span.scores:
             assert scores is not None
-            _take_scores(row, scores, first_row)
+            _take_scores(span, scores, first_row)
             if len(request.prompt_logprobs) < min(end, request.prompt_len - 1):
                 return self._meet_nan(request, len(request.prompt_logprobs) + 1)
         if end == request.final_len:
             request.finish_reason = request.finish_reason or "length"
 
+    def _take_outputs(self, rank: Rank, spans: list[Span], result: Results, steps: int) -> None:
+        """Give each request that was to get tokens those tokens, or the error that came in their place."""
+        tokens, num_tokens, drafted = result.tokens.tolist(), result.num_tokens.tolist(), result.drafted.tolist()
+        for b, span in enumerate(spans):
+            if not span.emits:
+                continue
+            request = span.request
+            request.in_flight -= steps
+            if span.error:
+                self.fail(request, span.error)
+            if not (request.finish_reason or span.void):
+                self._take_tokens(request, tokens[b], num_tokens[b], drafted[b], result.logprobs, b)
+                rank.seal(request, len(request.tokens) - 1)
+
     def _take_tokens(
         self,
         request: Request,
         tokens: list[list[int]],
-        standing: list[int],
+        num_tokens: list[int],
         drafted: list[int],
         logprobs: Logprobs | None,
         b: int,
     ) -> None:
         """The host has the last word on where a request ends. The device stops it only to save work."""
-        for step, count in enumerate(standing):
+        for step, count in enumerate(num_tokens):
             if request.finish_reason or not count:
                 return
             request.drafted += drafted[step]
@@ -175,42 +185,47 @@ class Scheduler:
             self.fail(request, _not_finite(index))
 
 
-def _consult(row: Row, sizes: Sizes) -> None:
-    """Ask the request's guide and rules for what the row needs to yield a token."""
-    request = row.request
+def _consult(span: Span, sizes: Sizes) -> None:
+    """Ask the request's guide and rules for what the span needs to yield a token."""
+    request = span.request
     try:
         if request.guide is not None and (mask := request.guide.mask()) is not None:
-            row.mask = np.array(mask, np.uint32).reshape(sizes.mask_words)
-        if request.rules is not None and row.from_prompt:
-            row.rules_row = request.rules.row(request.tokens, request.prompt_len)
+            span.mask = np.array(mask, np.uint32).reshape(sizes.mask_words)
+        if request.rules is not None and span.from_prompt:
+            span.rules_state = request.rules.state(request.tokens, request.prompt_len)
     except Exception as error:
-        row.error = _describe(error)
+        span.error = _describe(error)
 
 
-def _take_scores(row: Row, scores: Logprobs, first_row: int) -> None:
-    """Extend the scores of the request's prompt to the row's end, or up to the first that is not finite."""
-    request, known = row.request, len(row.request.prompt_logprobs)
+def _take_scores(span: Span, scores: Logprobs, first_row: int) -> None:
+    """Extend the scores of the request's prompt to the span's end, or up to the first that is not finite."""
+    request, known = span.request, len(span.request.prompt_logprobs)
     assert request.num_prompt_logprobs is not None
-    if row.lender:
-        request.prompt_logprobs += row.lender.prompt_logprobs[known : row.start]
-        request.prompt_top_logprobs += row.lender.prompt_top_logprobs[known : row.start]
-    if len(request.prompt_logprobs) < row.start:  # It, or its lender, has met a NaN.
+    if span.lender:
+        request.prompt_logprobs += span.lender.prompt_logprobs[known : span.start]
+        request.prompt_top_logprobs += span.lender.prompt_top_logprobs[known : span.start]
+    if len(request.prompt_logprobs) < span.start:  # It, or its lender, has met a NaN.
         return
-    origin = first_row - row.start
-    first, end = origin + len(request.prompt_logprobs), origin + min(row.start + row.count, request.prompt_len - 1)
+    origin = first_row - span.start
+    first, end = origin + len(request.prompt_logprobs), origin + min(span.start + span.count, request.prompt_len - 1)
     finite = list(itertools.takewhile(math.isfinite, scores.of_token[first:end].tolist()))
     request.prompt_logprobs += finite
     request.prompt_top_logprobs += _likeliest(scores, slice(first, first + len(finite)), request.num_prompt_logprobs)
 
 
-def _record(row: Row, chosen: np.ndarray, standing: int) -> None:
-    """Write a step's choices on the tape, before its tokens are appended. Those of rejected drafts are left out."""
-    request = row.request
-    assert request.tape is not None
-    if row.from_prompt:
-        request.tape.write(row.start, chosen[: row.count])
-    else:
-        request.tape.write(len(request.tokens) - 1, chosen[:standing])
+def _record_choices(spans: list[Span], result: Results) -> None:
+    """Write a step's blocks and experts on the tapes, before its tokens are appended. Rejected drafts are left out."""
+    first_row = 0
+    for b, span in enumerate(spans):
+        request = span.request
+        if span.from_prompt:
+            start, num_kept, num_rows = span.start, span.count, span.count
+        else:
+            start, num_kept = len(request.tokens) - 1, int(result.num_tokens[b, 0])
+            num_rows = 1 + int(result.drafted[b, 0]) if num_kept else 0  # A request that has stopped is padding.
+        if request.tape and request.tape.recording and not request.finish_reason:
+            request.tape.write(start, result.chosen[first_row : first_row + num_kept])
+        first_row += num_rows
 
 
 def _likeliest(logprobs: Logprobs, where: slice | tuple, count: int) -> list[dict[int, float]]:

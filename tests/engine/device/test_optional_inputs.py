@@ -22,17 +22,17 @@ VOCAB = CONFIG.vocab_size
 class NoThirdTime:
     """Rules under which no token comes more than twice, and only the first 40 come at all."""
 
-    def row(self, tokens, prompt_len):
+    def state(self, tokens, prompt_len):
         return np.bincount(tokens[prompt_len:], minlength=VOCAB).astype(np.int32)
 
     @staticmethod
-    def apply(row, logits, drafts, position):
+    def apply(state, logits, drafts, position):
         drafted = jnp.cumsum(jnp.pad(drafts, (1, 0), constant_values=-1)[:, None] == jnp.arange(VOCAB), axis=0)
-        return jnp.where((row + drafted < 2) & (jnp.arange(VOCAB) < 40), logits, -jnp.inf)
+        return jnp.where((state + drafted < 2) & (jnp.arange(VOCAB) < 40), logits, -jnp.inf)
 
     @staticmethod
-    def count(row, tokens, num_standing):
-        return row.at[tokens].add(jnp.arange(len(tokens)) < num_standing)
+    def count(state, tokens, num_tokens):
+        return state.at[tokens].add(jnp.arange(len(tokens)) < num_tokens)
 
 
 class Rising:

@@ -202,4 +202,4 @@ def test_a_page_outside_the_pool_is_refused(page):
     plan = scheduler.plan()
     request.pages[1] = page
     with pytest.raises(ValueError, match=f"page {page}; the pool's pages are 0 to 5"):
-        pack(plan.rows, plan.bucket, sizes, 6)
+        pack(plan.spans, plan.bucket, sizes, 6)
