@@ -62,31 +62,46 @@ class Case:
         return self.groups * DIM * (2 * scored / FP8_FLOPS + 4 * self.heads * attended / BF16_FLOPS)
 
 
-CASES = {
-    "D1": Case(1, (8 * K,)),
-    "D2": Case(1, (K * K,)),
-    "D3": Case(1, (128 * K,) * 8),
-    "D4": Case(1, (128 * K,) * 32),
-    "D5": Case(1, (8 * K,) * 128),
-    "D6": Case(4, (128 * K,) * 32),
-    "D7": Case(4, (200064,) * 16, groups=1),
-    "D8": Case(4, (8 * K,) * 4),
-    "P1": Case(8 * K, (8 * K,)),
-    "P2": Case(8 * K, (128 * K,)),
-    "P3": Case(8 * K, (512 * K,)),
-    "P4": Case(K, (32 * K,) * 8),
-    "P5": Case(8 * K, (K * K,)),
-    "ragged": Case(1, (512 * K,) + (4 * K,) * 31),
-    # One device's share of M3, on a mesh of eight or of four.
-    "M1": Case(1, (8 * K,), groups=1, heads=8),
-    "M2": Case(1, (8 * K,) * 64, groups=1, heads=8),
-    "M3": Case(8 * K, (8 * K,), groups=1, heads=8),
-    "M4": Case(8 * K, (128 * K,), groups=1, heads=8),
-    "M5": Case(8 * K, (128 * K,), groups=1),
+# A name gives the kind of step, then requests x context. A request has one token in "decode" and four in "verify", and
+# the requests of a "prefill" share 8,192 tokens. A case that names its heads has one group, as a device on a mesh does.
+DECODE = {
+    "decode-1x8K": Case(1, (8 * K,)),
+    "decode-1x1M": Case(1, (K * K,)),
+    "decode-8x128K": Case(1, (128 * K,) * 8),
+    "decode-32x128K": Case(1, (128 * K,) * 32),
+    "decode-128x8K": Case(1, (8 * K,) * 128),
+    "verify-4x8K": Case(4, (8 * K,) * 4),
+    "verify-32x128K": Case(4, (128 * K,) * 32),
+    "verify-16x195K-16heads": Case(4, (200064,) * 16, groups=1),
 }
-CASES |= {
-    f"{name}o": dataclasses.replace(CASES[name], correlation=OVERLAP)
-    for name in ("D6", "D8", "P1", "P2", "P4", "P5", "M3", "M4", "M5")
+PREFILL = {
+    "prefill-1x8K": Case(8 * K, (8 * K,)),
+    "prefill-1x128K": Case(8 * K, (128 * K,)),
+    "prefill-1x512K": Case(8 * K, (512 * K,)),
+    "prefill-1x1M": Case(8 * K, (K * K,)),
+    "prefill-8x32K": Case(K, (32 * K,) * 8),
 }
-CASES["P2m"] = dataclasses.replace(CASES["P2"], correlation=0.97)  # where prefill's two kernels cost the same
-NUMBERED = [name for name in CASES if name[0] in "DP" and name[-1].isdigit()]
+
+
+def _overlapping(cases: dict[str, Case], but: str = "") -> dict[str, Case]:
+    return {f"{name}-overlap": dataclasses.replace(cases[name], correlation=OVERLAP) for name in cases if name != but}
+
+
+OVERLAPPING_PREFILL = _overlapping(PREFILL, but="prefill-1x512K")
+# One device's share of M3, on a mesh of eight or of four.
+_SHARE_PREFILL = {
+    "prefill-1x8K-8heads": Case(8 * K, (8 * K,), groups=1, heads=8),
+    "prefill-1x128K-8heads": Case(8 * K, (128 * K,), groups=1, heads=8),
+    "prefill-1x128K-16heads": Case(8 * K, (128 * K,), groups=1),
+}
+OTHERS = {
+    "decode-1x512K+31x4K": Case(1, (512 * K,) + (4 * K,) * 31),
+    "decode-1x8K-8heads": Case(1, (8 * K,), groups=1, heads=8),
+    "decode-64x8K-8heads": Case(1, (8 * K,) * 64, groups=1, heads=8),
+    **_overlapping({name: DECODE[name] for name in ("verify-4x8K", "verify-32x128K")}),
+    **_SHARE_PREFILL,
+    **_overlapping(_SHARE_PREFILL),
+    # At this correlation, prefill's two kernels cost the same.
+    "prefill-1x128K-crossover": Case(8 * K, (128 * K,), correlation=0.97),
+}
+CASES = DECODE | PREFILL | OVERLAPPING_PREFILL | OTHERS

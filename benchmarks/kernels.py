@@ -1,10 +1,11 @@
 """Times the kernels and the whole model, and adds the results to a JSON file.
 
-    python -m benchmarks.kernels                    everything
-    python -m benchmarks.kernels ours:D peers:P2    the jobs whose names start so
-    python -m benchmarks.kernels model:             all 60 layers, through `msa bench`
+    python -m benchmarks.kernels                              everything
+    python -m benchmarks.kernels ours:decode peers:prefill    the jobs whose names start so
+    python -m benchmarks.kernels model:                       all 60 layers, through `msa bench`
 
-It needs an 80 GB GPU. `python -m benchmarks.report` turns the file into the tables of docs/performance.md.
+It needs an 80 GB GPU. `python -m benchmarks.report` turns the file into the tables of the README and
+docs/performance.md.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.cases import CASES, NUMBERED, K
+from benchmarks.cases import CASES, DECODE, PREFILL, K
 from benchmarks.product_cases import PRODUCTS
 from benchmarks.whole_model import COMMANDS, FIXED_SPLITS
 
@@ -35,10 +36,11 @@ def jobs() -> dict[str, harness.Job]:
     found |= {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
     if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
         found |= {f"peers:{name}": ("peers", "sparse", name) for name in CASES}
-    found |= {f"reference:{name}": ("ours", "reference", name) for name in NUMBERED}
+    found |= {f"reference:{name}": ("ours", "reference", name) for name in DECODE | PREFILL}
     if importlib.util.find_spec("jax_triton"):
-        found |= {f"triton:{name}": ("ours", "triton", name) for name in NUMBERED}
-    found |= {f"padding:{name}": ("ours", "padding", name) for name in ("D1", "D3", "D8", "P2")}
+        found |= {f"triton:{name}": ("ours", "triton", name) for name in DECODE | PREFILL}
+    padded = "decode-1x8K", "decode-8x128K", "verify-4x8K", "prefill-1x128K"
+    found |= {f"padding:{name}": ("ours", "padding", name) for name in padded}
     found |= {f"dense:prefill {k}K": ("ours", "dense", k * K, 1, k * K) for k in (8, 32)}
     found |= {f"dense:decode {n} x {k}K": ("ours", "dense", 1, n, k * K) for n, k in ((16, 128), (1, 1024))}
     found |= {"whole:sparse 1M": ("ours", "whole_prefill"), "whole:cudnn 128K": ("ours", "dense_baseline")}

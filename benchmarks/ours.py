@@ -98,7 +98,7 @@ def padding(name: str) -> Measure:
 
 def whole_prefill() -> Measure:
     """A million tokens through one layer, in chunks of 8,192."""
-    call, shared, tables = layer(CASES["P5"], FP8)
+    call, shared, tables = layer(CASES["prefill-1x1M"], FP8)
     chunk = timing.compiled(program(call), shared, tables[:1])
 
     def measure() -> dict:

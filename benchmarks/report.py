@@ -1,8 +1,12 @@
-"""Writes the tables and the plot of docs/performance.md from the results of `benchmarks.kernels`."""
+"""Writes the figures of README.md and docs/performance.md, and the plot, from the results of `benchmarks.kernels`.
+
+A page names each generated section in a comment: `<!-- NAME -->`, up to the next `<!-- end -->`.
+"""
 
 import collections
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,12 +15,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.cases import CASES, NUMBERED, Case
+from benchmarks.cases import CASES, DECODE, OTHERS, OVERLAPPING_PREFILL, PREFILL
 from benchmarks.kernels import RESULTS
 from benchmarks.product_cases import PRODUCTS, TOKENS
 from benchmarks.whole_model import FIXED_SPLITS
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+ROOT = Path(__file__).parents[1]
+README, PERFORMANCE = ROOT / "README.md", ROOT / "docs" / "performance.md"
 type Results = dict[str, dict[str, Any]]
 
 DECODES = {"decode 1 greedy": "Decode, 1 request", "decode 16 greedy": "16", "decode 64 greedy": "64"}
@@ -36,10 +41,18 @@ PARTS = {
     "Projections and the head": "msa_linear|msa_widen|nvjet",
     "Routing and combining": "msa_route|msa_choose|msa_combine",
     "Norms": "msa_add_and_norm",
-    "The front, selection and attention": "msa_",
+    "Head norms, RoPE, cache write, selection and attention": "msa_",
     "XLA's own kernels": "",
 }
 """A kernel belongs to the first part whose pattern its name starts with."""
+AVERAGED = {"Decode and verify": DECODE, "Prefill": PREFILL, "Prefill with overlap": OVERLAPPING_PREFILL}
+HEADLINE_CASES = {
+    "Prefill of 8,192 tokens at 128K, neighbours selecting similar blocks": "prefill-1x128K-overlap",
+    "Prefill of 8,192 tokens at 128K, selecting at random": "prefill-1x128K",
+    "Prefill of 8,192 tokens at 1M, selecting at random": "prefill-1x1M",
+    "Decode of 1 request at 8K": "decode-1x8K",
+    "Decode of 32 requests at 128K": "decode-32x128K",
+}
 
 
 def vllm(results: Results, name: str, kind: str = "fp8") -> float:
@@ -59,6 +72,11 @@ def flashinfer(results: Results, name: str) -> tuple[float | None, bool]:
     return attend and select + attend, peers["flashinfer_select"] is None
 
 
+def flashinfer_cell(results: Results, name: str) -> str:
+    time, without_top_k = flashinfer(results, name)
+    return "≥" * bool(time and without_top_k) + number(time)
+
+
 def best_peer(results: Results, name: str) -> float:
     """The faster selection plus the faster attention, even if they are different peers'."""
     peers = results[f"peers:{name}"]
@@ -72,14 +90,6 @@ def number(x: float | None) -> str:
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
-
-
-def shape(case: Case) -> str:
-    longest = max(case.contexts)
-    context = "1M" if longest == 2**20 else f"{longest / 1024:.0f}K"
-    others = f" and {len(case.contexts) - 1} short" if min(case.contexts) < longest else ""
-    heads = f", {case.heads} heads" if case.groups == 1 else ""
-    return f"{1 if others else len(case.contexts)} × {case.q_len:,}, {context}{others}{heads}"
 
 
 def steps(report: dict, names: Iterable[str]) -> list[dict | None]:
@@ -103,6 +113,21 @@ def whole_model(results: Results) -> str:
     return table(["ms: **a step** / in kernels / floor", *STEPS.values()], rows)
 
 
+def closed_loop(results: Results) -> str:
+    loop = results["model:nvfp4 clients"]["closed_loop"]
+    columns = {
+        "clients": "Clients",
+        "prompt_len": "Tokens in",
+        "output_len": "Tokens out",
+        "tokens_per_s": "Output tokens a second",
+        "first_token_ms": "First token: median, ms",
+        "between_tokens_ms": "Between tokens: mean, ms",
+        "pause_p99_ms": "Pause in a stream: 99th percentile, ms",
+    }
+    cells = [f"{loop[key]:,}" if isinstance(loop[key], int) else number(loop[key]) for key in columns]
+    return table([*columns.values()], [cells])
+
+
 def profile(results: Results) -> str:
     cases, sums = steps(results["model:mxfp8 1x8"], STEPS), collections.defaultdict(lambda: [0.0] * len(STEPS))
     for column, case in enumerate(cases):
@@ -122,30 +147,45 @@ def fixed_splits(results: Results) -> str:
     return table(["Splits", *DECODES.values()], rows)
 
 
-def main_table(results: Results) -> str:
+def layer_table(results: Results, names: Iterable[str]) -> str:
     rows = []
-    for name, case in CASES.items():
+    for name in names:
         if f"ours:{name}" not in results:
             continue
-        ours, (theirs, partial) = results[f"ours:{name}"], flashinfer(results, name)
+        ours, case = results[f"ours:{name}"], CASES[name]
         floor = "" if case.correlation else number(case.floor())  # shared pages are read once, so it is no bound there
         fp8 = [f"**{number(ours['fp8'])}**", number(ours["select"]), number(vllm(results, name))]
-        fp8 += ["≥" * bool(partial and theirs) + number(theirs), floor]
-        rows.append([name, shape(case), *fp8, f"**{number(ours['bf16'])}**", number(vllm(results, name, "bf16"))])
-    header = ["Case", "Requests × tokens, context", "Ours", "of which selection", "vLLM", "FlashInfer", "Floor"]
-    return table([*header, "Ours, BF16", "vLLM, BF16"], rows)
+        fp8 += [flashinfer_cell(results, name), floor]
+        rows.append([name, *fp8, f"**{number(ours['bf16'])}**", number(vllm(results, name, "bf16"))])
+    return table(
+        ["Case", "Ours", "of which selection", "vLLM", "FlashInfer", "Floor", "Ours, BF16", "vLLM, BF16"], rows
+    )
 
 
 def summary(results: Results) -> str:
     rows = []
-    patterns = {"Decode, D1 to D8": r"D\d", "Prefill, P1 to P5": r"P\d", "Overlapping prefill, P1o to P5o": r"P\do"}
-    for label, pattern in patterns.items():
-        names = [name for name in CASES if re.fullmatch(pattern, name)]
+    for label, names in AVERAGED.items():
         ours = {kind: [results[f"ours:{name}"][kind] for name in names] for kind in ("fp8", "bf16")}
         theirs = [(kind, [vllm(results, name, kind) for name in names]) for kind in ours]
         theirs.append(("fp8", [best_peer(results, name) for name in names]))
-        rows.append([label, *(f"{geometric_mean(times) / geometric_mean(ours[kind]):.3f}" for kind, times in theirs)])
+        ratios = [f"{geometric_mean(times) / geometric_mean(ours[kind]):.3f}" for kind, times in theirs]
+        rows.append([f"{label}, {len(names)} cases", *ratios])
     return table(["Their time over ours, geometric mean", "vLLM", "vLLM, BF16", "Best peer"], rows)
+
+
+def whole_prefill(results: Results) -> str:
+    sparse, dense = results["whole:sparse 1M"]["seconds"], results["whole:cudnn 128K"]["seconds"]
+    extrapolated = dense * 8**2
+    return (
+        f"A whole prefill of 1M tokens through one layer, in chunks of 8,192, takes {sparse} s. Dense cuDNN attention\n"
+        f"takes {dense} s at 128K, which extrapolates to {extrapolated:.1f} s at 1M: "
+        f"{extrapolated / sparse:.0f} times as long."
+    )
+
+
+def front(results: Results) -> str:
+    figures = results["front:8192"]
+    return f"For 8,192 tokens it takes {number(figures['time'])} µs. Its bytes alone take {number(figures['floor'])}."
 
 
 def plain_table(results: Results, prefix: str, columns: dict[str, str]) -> str:
@@ -159,7 +199,7 @@ def back_ends(results: Results) -> str:
         return number(results[job][kind]) if job in results else "not run"
 
     columns = [("triton", "fp8"), ("triton", "bf16"), ("reference", "fp8")]
-    rows = [[name, *(cell(f"{job}:{name}", kind) for job, kind in columns)] for name in NUMBERED]
+    rows = [[name, *(cell(f"{job}:{name}", kind) for job, kind in columns)] for name in DECODE | PREFILL]
     return table(["Case", "Triton", "Triton, BF16", "Plain JAX"], rows)
 
 
@@ -180,21 +220,32 @@ def products(results: Results) -> str:
     return table(["Ours / Humming, by tokens", *(f"{tokens:,}" for tokens in TOKENS)], rows)
 
 
+def products_mean(results: Results) -> str:
+    ratios = [
+        results[f"humming:{name}"][str(tokens)] / results[f"products:{name}"][str(tokens)]
+        for name, case in PRODUCTS.items()
+        for tokens in case.tokens
+    ]
+    mean = geometric_mean(ratios)
+    return f"Over these {len(ratios)} pairs, Humming takes {mean:.2f} times as long as we do, as a geometric mean."
+
+
 def placement(results: Results) -> str:
     rows = []
     for format, routing in itertools.product(("mxfp8", "nvfp4"), ("even", "skewed")):
         jobs = f"placement:{format} cut", f"placement:{format} whole"
         if any(cells := [side_by_side(results, jobs, f"{routing} {tokens}") for tokens in TOKENS]):
             rows.append([f"{format.upper()}, {routing} routing", *cells])
-    return table(["Cut / whole, by tokens", *(f"{tokens:,}" for tokens in TOKENS)], rows)
+    return table(["Sliced / whole, by tokens", *(f"{tokens:,}" for tokens in TOKENS)], rows)
 
 
 def plot(results: Results) -> Figure:
-    names, figure = ["P1", "P2", "P3", "P5"], Figure(figsize=(6.4, 3.8), layout="constrained")
+    names = [f"prefill-1x{context}" for context in ("8K", "128K", "512K", "1M")]
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes, contexts = figure.subplots(), [max(CASES[name].contexts) / 1024 for name in names]
     lines = {
         "vLLM": [vllm(results, name) for name in names],
-        "FlashInfer, without top-k": [flashinfer(results, name)[0] or float("nan") for name in names],
+        "FlashInfer, without top-k": [flashinfer(results, name)[0] or math.nan for name in names],
         "msa-jax": [results[f"ours:{name}"]["fp8"] for name in names],
     }
     for label, times in lines.items():
@@ -206,42 +257,92 @@ def plot(results: Results) -> Figure:
     return figure
 
 
-def main() -> None:
-    results, text = json.loads(RESULTS.read_text()), PAGE.read_text()
-    sections = {
+def headline_steps(results: Results) -> str:
+    rows = [
+        [format.upper(), *(milliseconds(case["ms"]) for case in steps(results[f"model:{format} 1x8"], STEPS))]
+        for format in ("nvfp4", "mxfp8")
+    ]
+    return table(["Experts' format", *STEPS.values()], rows)
+
+
+def headline_layer(results: Results) -> str:
+    """The fastest of each row is bold."""
+    rows = []
+    for label, name in HEADLINE_CASES.items():
+        times = [results[f"ours:{name}"]["fp8"], vllm(results, name), flashinfer(results, name)[0] or math.inf]
+        cells = [*map(number, times[:2]), flashinfer_cell(results, name)]
+        fastest = times.index(min(times))
+        cells[fastest] = f"**{cells[fastest]}**"
+        rows.append([label, *cells])
+    return table(["Step and context", "msa-jax", "vLLM", "FlashInfer"], rows)
+
+
+def headline_ratios(results: Results) -> str:
+    measured = [name for name in CASES if f"ours:{name}" in results]
+    ratios = [vllm(results, name) / results[f"ours:{name}"]["fp8"] for name in measured]
+    training = results["training:64K"]["cudnn"] / results["training:64K"]["random"]
+    return (
+        f"Over all {len(ratios)} cases, the faster of vLLM's kernels takes {min(ratios):.1f} to {max(ratios):.1f} "
+        "times as long as ours.\n"
+        f"Forward plus backward at 64K tokens is {training:.1f} times as fast as dense cuDNN attention."
+    )
+
+
+def readme_sections(results: Results) -> dict[str, str]:
+    return {"steps": headline_steps(results), "layer": headline_layer(results), "ratios": headline_ratios(results)}
+
+
+def performance_sections(results: Results) -> dict[str, str]:
+    padding = {"exact": "Exact", "quarter_full": "Bucket a quarter full", "wide_table": "Page table 8 times wider"}
+    dense = {"bf16": "BF16", "fp8": "FP8", "cudnn": "cuDNN, BF16", "fp8_floor": "Floor, FP8"}
+    training = {
+        "random": "Ours",
+        "hot_first_block": "With a hot block",
+        "functional": "Through `functional`",
+        "cudnn": "Dense cuDNN",
+    }
+    return {
         "whole model": whole_model(results),
+        "closed loop": closed_loop(results),
         "profile": profile(results),
         "splits": fixed_splits(results),
-        "cases": main_table(results),
+        "cases": layer_table(results, DECODE | PREFILL | OVERLAPPING_PREFILL),
         "summary": summary(results),
+        "other cases": layer_table(results, OTHERS),
+        "whole prefill": whole_prefill(results),
         "back ends": back_ends(results),
-        "padding": plain_table(
-            results,
-            "padding:",
-            {"exact": "Exact", "quarter_full": "Bucket a quarter full", "wide_table": "Table 8 times wider"},
-        ),
-        "dense": plain_table(
-            results, "dense:", {"bf16": "BF16", "fp8": "FP8", "cudnn": "cuDNN, BF16", "fp8_floor": "Floor, FP8"}
-        ),
-        "training": plain_table(
-            results,
-            "training:",
-            {
-                "random": "Ours",
-                "hot_first_block": "With a hot block",
-                "functional": "Through `functional`",
-                "cudnn": "Dense cuDNN",
-            },
-        ),
+        "padding": plain_table(results, "padding:", padding),
+        "dense": plain_table(results, "dense:", dense),
+        "training": plain_table(results, "training:", training),
+        "front": front(results),
         "products": products(results),
+        "products mean": products_mean(results),
         "placement": placement(results),
     }
+
+
+def filled(page: Path, sections: dict[str, str]) -> str:
+    text = page.read_text()
     for name, section in sections.items():
-        text = re.sub(
-            f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{section}\n\g<2>", text, count=1, flags=re.DOTALL
-        )
-    PAGE.write_text(text)
-    plot(results).savefig(PAGE.with_name("prefill.png"), dpi=110)
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        _, end, after = rest.partition("<!-- end -->")
+        if not end:
+            raise ValueError(f"{page.name} has no section from <!-- {name} --> to <!-- end -->")
+        text = f"{before}{start}{section}\n{end}{after}"
+    return text
+
+
+def pages(results: Results) -> dict[Path, str]:
+    """The text that each page should have."""
+    sections = {README: readme_sections(results), PERFORMANCE: performance_sections(results)}
+    return {page: filled(page, sections[page]) for page in sections}
+
+
+def main() -> None:
+    results = json.loads(RESULTS.read_text())
+    for page, text in pages(results).items():
+        page.write_text(text)
+    plot(results).savefig(PERFORMANCE.with_name("prefill.png"), dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The manual's examples run, but for those that follow a comment saying what they need."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import kernels, report
 from scripts import reference
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +59,11 @@ def test_the_commands_run(page, tmp_path, monkeypatch, msa):
 def test_the_plan_is_what_the_command_prints(msa):
     command, shown = examples(ROOT / "docs" / "sharding.md", "console")[0].split("\n", 1)
     assert msa(*command.split()[2:])[:2] == (0, shown)
+
+
+def test_the_figures_are_what_the_report_writes():
+    for page, text in report.pages(json.loads(kernels.RESULTS.read_text())).items():
+        assert page.read_text() == text, "run python -m benchmarks.report"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
