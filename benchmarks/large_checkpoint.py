@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from msa_jax.config import ModelConfig
-from msa_jax.config.families import write_config
+from msa_jax.config.export import write_config
 from msa_jax.weights.formats import MXFP8, NVFP4, Formats
 from msa_jax.weights.hugging_face.names import spellings
 from msa_jax.weights.hugging_face.shards import INDEX

@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 from msa_jax.config.keys import Keys
-from msa_jax.config.model import ModelConfig
 from msa_jax.config.rope import SCALINGS, read_rope, rope_spellings
 
 
@@ -36,10 +35,6 @@ def read_dense(keys: Keys) -> dict[str, Any]:
         "rotary_dim": head_dim,
         **rope,
     }
-
-
-def write_dense(config: ModelConfig) -> dict[str, Any]:
-    return {"hidden_act": "silu", "intermediate_size": config.dense_width}
 
 
 def _warn_of_partial_rotation(keys: Keys, head_dim: int) -> None:

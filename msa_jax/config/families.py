@@ -1,14 +1,12 @@
 """The families of model that a `config.json` may describe, and the keys that all of them share."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from msa_jax.checks import checked_choice, checked_flag, checked_int
-from msa_jax.config.dense import read_dense, write_dense
-from msa_jax.config.keys import Keys, key_group
-from msa_jax.config.m3 import read_m3, write_m3
-from msa_jax.config.model import ModelConfig
+from msa_jax.checks import checked_choice, checked_int
+from msa_jax.config.dense import read_dense
+from msa_jax.config.keys import Keys, key_group, stored_flag
+from msa_jax.config.m3 import read_m3
 from msa_jax.config.quantization import check_quantization
 
 # What Transformers takes a key to be where config.json leaves it out. M3's other defaults are `ModelConfig`'s.
@@ -48,12 +46,11 @@ class Family(NamedTuple):
     """Transformers' class."""
     defaults: Mapping[str, Any]
     read: Callable[[Keys], dict[str, Any]] = read_dense
-    write: Callable[[ModelConfig], dict[str, Any]] = write_dense
     qk_norm: bool = False
     qkv_bias: bool = False
 
 
-_M3 = Family("MiniMaxM3VLForCausalLM", _M3_DEFAULTS, read_m3, write_m3, qk_norm=True)
+_M3 = Family("MiniMaxM3VLForCausalLM", _M3_DEFAULTS, read_m3, qk_norm=True)
 FAMILIES = {
     "minimax_m3_vl": _M3._replace(architecture="MiniMaxM3SparseForConditionalGeneration"),
     "minimax_m3_vl_text": _M3,
@@ -65,8 +62,8 @@ FAMILIES = {
 """By `model_type`."""
 
 
-def read_config(config: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> ModelConfig:
-    """See `ModelConfig.from_hugging_face`."""
+def read_fields(config: Mapping[str, Any], generation: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The fields of the `ModelConfig` that `config.json` and `generation_config.json` describe."""
     family = FAMILIES[checked_choice("model_type", config.get("model_type"), FAMILIES)]
     text = _text_keys(config)
     keys = Keys({**family.defaults, **text})
@@ -84,66 +81,13 @@ def read_config(config: Mapping[str, Any], generation: Mapping[str, Any] | None 
         "vocab_size": keys.size("vocab_size"),
         "hidden_size": keys.size("hidden_size"),
         "max_positions": keys.size("max_position_embeddings"),
-        "tie_embeddings": any(checked_flag("tie_word_embeddings", flag) for flag in tied if flag is not None),
+        "tie_embeddings": any(stored_flag("tie_word_embeddings", flag) for flag in tied if flag is not None),
         "norm_eps": keys.number("rms_norm_eps", default=1e-6),
         "qk_norm": family.qk_norm,
         "qkv_bias": family.qkv_bias,
         "eos_token_ids": tuple(dict.fromkeys(checked_int("eos_token_id", token, 0) for token in stops)),
     }
-    return ModelConfig(**shared | own)
-
-
-def write_config(config: ModelConfig) -> dict[str, Any]:
-    """The `config.json` from which Transformers builds this model. A setting that it cannot hold is refused."""
-    model_type = _nearest_family(config)
-    family = FAMILIES[model_type]
-    keys = {
-        "architectures": [family.architecture],
-        "model_type": model_type,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "max_position_embeddings": config.max_positions,
-        "rms_norm_eps": float(config.norm_eps),
-        "rope_theta": config.rope_theta,
-        "rope_scaling": config.rope_scaling and config.rope_scaling.to_hugging_face(),
-        "tie_word_embeddings": bool(config.tie_embeddings),
-        "bos_token_id": None,
-        "eos_token_id": list(config.eos_token_ids) or None,
-        **family.write(config),
-    }
-    # Only keys that Transformers acts on are written. So what does not survive reading them back would be lost there.
-    kept = read_config(keys)
-    for name in _fields_in_use(config):
-        if getattr(kept, name) != getattr(config, name):
-            raise ValueError(
-                f"Transformers cannot express this model's {name}={getattr(config, name)!r:.80}: "
-                f"its {family.architecture} has {getattr(kept, name)!r:.80}"
-            )
-    return keys
-
-
-def _nearest_family(config: ModelConfig) -> str:
-    if config.activation == "swigluoai":
-        return "minimax_m3_vl_text"
-    if config.qk_norm:
-        return "qwen3"
-    return "qwen2" if config.qkv_bias else "llama"
-
-
-def _fields_in_use(config: ModelConfig) -> list[str]:
-    """Those that bear on the logits."""
-    unused = {"max_positions", "eos_token_ids", "num_mtp_modules"}
-    if not any(config.sparse_layers):
-        unused |= {"index_dim", "block_size", "top_k", "local_blocks", "init_blocks", "attend_densely"}
-    if not any(config.moe_layers):
-        unused |= {"expert_width", "shared_width", "num_experts", "experts_per_token", "routed_scale"}
-    if config.activation != "swigluoai":
-        unused |= {"swiglu_alpha", "swiglu_limit"}
-    return [field.name for field in dataclasses.fields(config) if field.name not in unused]
+    return shared | own
 
 
 def _text_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from msa_jax.checks import checked_float, checked_int
+from msa_jax.checks import checked_bool, checked_float, checked_int
 
 
 class Keys:
@@ -21,10 +21,10 @@ class Keys:
     def size(self, *names: str, default: int | None = None) -> int:
         return checked_int(self._spelled(names), self.get(*names, default=default), 1)
 
-    def count(self, *names: str, default: int) -> int:
+    def count(self, *names: str, default: int | None = None) -> int:
         return checked_int(self._spelled(names), self.get(*names, default=default), 0)
 
-    def number(self, *names: str, default: float) -> float:
+    def number(self, *names: str, default: float | None = None) -> float:
         return checked_number(self._spelled(names), self.get(*names, default=default))
 
     def _spelled(self, names: tuple[str, ...]) -> str:
@@ -52,6 +52,11 @@ def key_group(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     if not isinstance(group, Mapping):
         raise ValueError(f"{name}={group!r:.80} must be an object")
     return group
+
+
+def stored_flag(name: str, value: Any) -> bool:
+    """A boolean from a file, which may spell it 0 or 1."""
+    return checked_bool(name, bool(value) if type(value) is int and value in (0, 1) else value)
 
 
 def agreed(spellings: Mapping[str, Any], default: Any) -> Any:

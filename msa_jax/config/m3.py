@@ -1,15 +1,16 @@
 """MiniMax-M3's keys in a `config.json`."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from msa_jax.checks import checked_float
 from msa_jax.config.keys import Keys, agreed
-from msa_jax.config.model import ModelConfig
 from msa_jax.config.rope import read_rope, rope_spellings
 
 
 def read_m3(keys: Keys) -> dict[str, Any]:
+    """Fields of a `ModelConfig`. One whose key is absent may be left out, since the defaults there are M3's."""
     keys.allow("hidden_act", "swigluoai", "silu")  # Transformers saves "silu" here, yet computes the clamped form.
     keys.allow("use_gemma_norm", True)
     keys.allow("use_qk_norm", True)
@@ -34,8 +35,22 @@ def read_m3(keys: Keys) -> dict[str, Any]:
     if any(sparse_layers):
         for name in (*_sparse("sparse_num_index_heads"), "index_n_heads"):
             keys.allow(name, num_kv_heads)  # One index head selects for each KV group.
-    m3 = ModelConfig()
-    head_dim = keys.size("head_dim", default=m3.head_dim)
+    head_dim = keys.size("head_dim", default=128)
+    optional: dict[str, tuple[Callable[..., float], *tuple[str, ...]]] = {
+        "index_dim": (keys.size, *_sparse("sparse_index_dim"), "index_head_dim"),
+        "block_size": (keys.size, *_sparse("sparse_block_size"), "index_block_size"),
+        "top_k": (keys.size, *_sparse("sparse_topk_blocks"), "index_topk_blocks"),
+        "local_blocks": (keys.size, *_sparse("sparse_local_block"), "index_local_blocks"),
+        "init_blocks": (keys.count, *_sparse("sparse_init_block")),
+        "swiglu_alpha": (keys.number, "swiglu_alpha"),
+        "swiglu_limit": (keys.number, "swiglu_limit"),
+        "dense_width": (keys.size, "dense_intermediate_size"),
+        "expert_width": (keys.size, "intermediate_size"),
+        "shared_width": (keys.size, "shared_intermediate_size"),
+        "num_experts": (keys.size, "num_local_experts", "num_experts"),
+        "experts_per_token": (keys.size, "num_experts_per_tok"),
+        "routed_scale": (keys.number, "routed_scaling_factor"),
+    }
     return {
         "sparse_layers": sparse_layers,
         "moe_layers": moe_layers,
@@ -43,49 +58,10 @@ def read_m3(keys: Keys) -> dict[str, Any]:
         "num_kv_heads": num_kv_heads,
         "head_dim": head_dim,
         "rotary_dim": _read_rotary_dim(keys, head_dim),
-        **read_rope(keys, m3.rope_theta, scalings=()),
-        "index_dim": keys.size(*_sparse("sparse_index_dim"), "index_head_dim", default=m3.index_dim),
-        "block_size": keys.size(*_sparse("sparse_block_size"), "index_block_size", default=m3.block_size),
-        "top_k": keys.size(*_sparse("sparse_topk_blocks"), "index_topk_blocks", default=m3.top_k),
-        "local_blocks": keys.size(*_sparse("sparse_local_block"), "index_local_blocks", default=m3.local_blocks),
-        "init_blocks": keys.count(*_sparse("sparse_init_block"), default=m3.init_blocks),
-        "swiglu_alpha": keys.number("swiglu_alpha", default=m3.swiglu_alpha),
-        "swiglu_limit": keys.number("swiglu_limit", default=m3.swiglu_limit),
-        "dense_width": keys.size("dense_intermediate_size", default=m3.dense_width),
-        "expert_width": keys.size("intermediate_size", default=m3.expert_width),
-        "shared_width": keys.size("shared_intermediate_size", default=m3.shared_width),
-        "num_experts": keys.size("num_local_experts", "num_experts", default=m3.num_experts),
-        "experts_per_token": keys.size("num_experts_per_tok", default=m3.experts_per_token),
-        "routed_scale": keys.number("routed_scaling_factor", default=m3.routed_scale),
+        **read_rope(keys, 5e6, scalings=()),
+        **{field: read(*names) for field, (read, *names) in optional.items() if keys.get(*names) is not None},
         # The released config gives 7 and 1 for these two, so they are not spellings of one number.
         "num_mtp_modules": keys.count("num_mtp_modules", default=keys.count("num_nextn_predict_layers", default=0)),
-    }
-
-
-def write_m3(config: ModelConfig) -> dict[str, Any]:
-    """In the released spelling, which every version of Transformers reads."""
-    return {
-        "hidden_act": "swigluoai",
-        "rotary_dim": config.rotary_dim,
-        "partial_rotary_factor": config.rotary_dim / config.head_dim,
-        "sparse_attention_config": {
-            "sparse_attention_freq": [int(flag) for flag in config.sparse_layers],
-            "sparse_num_index_heads": config.num_kv_heads,
-            "sparse_index_dim": config.index_dim,
-            "sparse_block_size": config.block_size,
-            "sparse_topk_blocks": config.top_k,
-            "sparse_local_block": config.local_blocks,
-        },
-        "moe_layer_freq": [int(flag) for flag in config.moe_layers],
-        "swiglu_alpha": float(config.swiglu_alpha),
-        "swiglu_limit": float(config.swiglu_limit),
-        "dense_intermediate_size": config.dense_width,
-        "intermediate_size": config.expert_width,
-        "shared_intermediate_size": config.shared_width,
-        "num_local_experts": config.num_experts,
-        "num_experts_per_tok": config.experts_per_token,
-        "routed_scaling_factor": float(config.routed_scale),
-        "num_mtp_modules": config.num_mtp_modules,
     }
 
 

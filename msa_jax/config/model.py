@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msa_jax.checks import checked_bool, checked_flag, checked_int, checked_items, invalid
+from msa_jax.config.families import read_fields
 from msa_jax.config.keys import checked_number
 from msa_jax.config.rope import RopeScaling
 
@@ -101,9 +102,7 @@ class ModelConfig:
         Raises ValueError, naming the key, where two spellings of a setting disagree or an option is not implemented.
         A key that is left out has the value that Transformers gives it.
         """
-        from msa_jax.config.families import read_config  # That module builds on this one.
-
-        return read_config(config, generation)
+        return cls(**read_fields(config, generation))
 
 
 def _checked_field(field: dataclasses.Field, value: Any) -> Any:

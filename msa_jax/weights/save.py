@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 
 from msa_jax.checks import checked_choice, invalid
-from msa_jax.config.families import write_config
+from msa_jax.config.export import write_config
 from msa_jax.model import Transformer
 from msa_jax.weights.hugging_face.export import check_export_folder, export
 from msa_jax.weights.load import Checkpoint, has_tower, load_config, load_model, stored_dtype

@@ -14,7 +14,8 @@ import safetensors.numpy
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
-from msa_jax.config.families import FAMILIES, write_config
+from msa_jax.config.export import write_config
+from msa_jax.config.families import FAMILIES
 from msa_jax.config.vision import write_vision_config
 from msa_jax.model import Transformer
 from msa_jax.weights.hugging_face.names import exported
