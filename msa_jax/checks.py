@@ -9,10 +9,11 @@ import reprlib
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 INT_MAX = 2**31 - 1
 """Sizes, positions and token ids are int32 on the device."""
+SEED_MAX = 2**64 - 1
 
 
 def checked_int(name: str, value: Any, low: int, high: float = INT_MAX) -> int:
@@ -40,14 +41,6 @@ def checked_bool(name: str, value: Any) -> bool:
     if not isinstance(plain, bool):
         raise invalid(name, value, "True or False")
     return plain
-
-
-def checked_flag(name: str, value: Any) -> bool:
-    """As `checked_bool`, but 0 and 1 pass too. They stay as they are, since stored digests of configs hold them."""
-    plain = _plain(value)
-    if not isinstance(plain, int) or plain not in (0, 1):
-        raise invalid(name, value, "True or False")
-    return cast(bool, plain)
 
 
 def checked_choice[T: str](name: str, value: Any, options: Collection[T]) -> T:

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 import pallas_kernels as pk
-from msa_jax.checks import checked_bool, checked_choice, checked_flag, checked_int, checked_items
+from msa_jax.checks import checked_bool, checked_choice, checked_int, checked_items
 from msa_jax.engine.device.budget import budget
 from msa_jax.engine.device.compiling import use_compile_cache
 from msa_jax.engine.device.memory import free_bytes
@@ -102,7 +102,7 @@ class LLM:
         sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=cpu, decode_steps=decode_steps)
         check_mesh(mesh, config)
         checked_choice("backend", backend, get_args(pk.Backend))
-        prefix_caching = checked_flag("prefix_caching", prefix_caching)
+        prefix_caching = checked_bool("prefix_caching", prefix_caching)
         codec = Codec(tokenizer, config.vocab_size)
         if num_pages is not None:
             num_pages = checked_int("num_pages", num_pages, 1)

@@ -5,10 +5,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from msa_jax.checks import checked_bool, checked_flag, checked_int, checked_items, invalid
+from msa_jax.checks import checked_bool, checked_int, checked_items, invalid
 from msa_jax.config.families import read_fields
-from msa_jax.config.keys import checked_number
+from msa_jax.config.keys import checked_number, stored_flag
 from msa_jax.config.rope import RopeScaling
+
+FLAGS = ("sparse_layers", "moe_layers", "tie_embeddings", "qk_norm", "qkv_bias")
+"""The fields that stored data may spell with 0 and 1."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,6 +108,15 @@ class ModelConfig:
         return cls(**read_fields(config, generation))
 
 
+def with_boolean_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved model's config, in which release 0.1 kept any flag that it was given as 0 or 1."""
+    fields = dict(stored)
+    for name in fields.keys() & FLAGS:
+        value = fields[name]
+        fields[name] = [stored_flag(name, x) for x in value] if isinstance(value, list) else stored_flag(name, value)
+    return fields
+
+
 def _checked_field(field: dataclasses.Field, value: Any) -> Any:
     """A field's value in plain Python, so that a config can be hashed and written as JSON."""
     name = field.name
@@ -113,11 +125,11 @@ def _checked_field(field: dataclasses.Field, value: Any) -> Any:
     if field.type is float:
         return checked_number(name, value)
     if field.type is bool:
-        return checked_bool(name, value) if name == "attend_densely" else checked_flag(name, value)
+        return checked_bool(name, value)
     if name == "eos_token_ids":
         return tuple(checked_int("an id in eos_token_ids", x, 0) for x in checked_items(name, value, "token ids"))
     if name in ("sparse_layers", "moe_layers"):
-        return tuple(checked_flag(f"an entry of {name}", x) for x in checked_items(name, value, "flags"))
+        return tuple(checked_bool(f"an entry of {name}", x) for x in checked_items(name, value, "flags"))
     if name == "rope_scaling" and isinstance(value, Mapping):  # As `dataclasses.asdict` leaves it.
         with contextlib.suppress(TypeError):  # Other keys, such as Transformers', are refused below.
             return RopeScaling(**value)

@@ -9,12 +9,11 @@ Every draw is a call of `random.Random.random`, the one method whose sequence Py
 
 import functools
 import itertools
-import math
 import random
 import string
 from collections.abc import Callable, Sequence
 
-from msa_jax.checks import checked_float, checked_int
+from msa_jax.checks import SEED_MAX, checked_float, checked_int
 
 CODE_DIGITS = 8
 _FACT = "The code of {} is {}. "
@@ -43,7 +42,7 @@ def recall_prompt(length: int, seed: int) -> tuple[str, str]:
     give the same strings.
     """
     length = checked_int("length", length, _FACT_BYTES + _QUESTION_BYTES)
-    seed = checked_int("seed", seed, 0, math.inf)
+    seed = checked_int("seed", seed, 0, SEED_MAX)
     draw = random.Random(f"prompt {length} {seed}").random
     (name, code), *others = _facts(draw, max(length // _BYTES_PER_FACT, 1))
     sentences = [_FACT.format(*fact) for fact in others]
@@ -63,7 +62,7 @@ def recall_document(length: int, seed: int, density: float) -> tuple[str, list[i
     """
     pair = _FACT_BYTES + _ANSWERED_BYTES
     length = checked_int("length", length, pair)
-    seed = checked_int("seed", seed, 0, math.inf)
+    seed = checked_int("seed", seed, 0, SEED_MAX)
     density = checked_float("density", density, 0, 1, above=True)
     draw = random.Random(f"document {length} {seed}").random
     facts = _facts(draw, max(int(length * density) // pair, 1))

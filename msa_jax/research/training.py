@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 import pallas_kernels as pk
-from msa_jax.checks import checked_flag
+from msa_jax.checks import checked_bool
 from msa_jax.functional import agreement
 from msa_jax.model import SparseAttention, Transformer
 from msa_jax.model.packing import checked_batch, pack, unpack
@@ -66,7 +66,7 @@ def losses(
     """
     ids, spans, positions = _checked(model, tokens, lengths, queries)
     counts = jnp.ones(ids.shape, bool) if mask is None else _checked_mask(mask, ids.shape)
-    trace = _trace(model.reconfigured(dense=True) if checked_flag("warmup", warmup) else model, ids, spans, backend)
+    trace = _trace(model.reconfigured(dense=True) if checked_bool("warmup", warmup) else model, ids, spans, backend)
     indexer = [
         agreement.divergence(*_layer(model, trace, layer, spans, positions, backend), model.config.block_size)
         for layer in np.flatnonzero(model.config.sparse_layers).tolist()

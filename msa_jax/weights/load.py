@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 from jax.typing import DTypeLike
 
-from msa_jax.checks import checked_bool, checked_flag, naming
+from msa_jax.checks import checked_bool, naming
 from msa_jax.config import ModelConfig
 from msa_jax.config.keys import key_group
 from msa_jax.config.vision import VisionConfig, read_vision_config
@@ -69,7 +69,7 @@ def load_model(
         revision: Of a Hub id: a branch, a tag or a commit. Every file comes from one commit, by default `main`'s.
     """
     source = pin(source, revision)
-    mtp = checked_flag("mtp", mtp) and num_layers is None
+    mtp = checked_bool("mtp", mtp) and num_layers is None
     vision = checked_bool("vision", vision)
     # A save into the same folder may replace the manifest and delete these weights meanwhile. Then the new ones count.
     while True:

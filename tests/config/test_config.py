@@ -155,6 +155,17 @@ def test_numpy_values_become_plain_and_an_int_keeps_its_spelling():
         ModelConfig(qk_norm="no")
 
 
+def test_0_and_1_are_flags_in_a_file_but_not_in_an_argument():
+    assert ModelConfig.from_hugging_face(LLAMA | {"tie_word_embeddings": 1}).tie_embeddings is True
+    assert ModelConfig.from_hugging_face(LLAMA | {"tie_word_embeddings": 0}).tie_embeddings is False
+    with pytest.raises(ValueError, match="tie_word_embeddings is 2"):
+        ModelConfig.from_hugging_face(LLAMA | {"tie_word_embeddings": 2})
+    with pytest.raises(ValueError, match="qk_norm is 1; it must be True or False"):
+        ModelConfig(qk_norm=1)
+    with pytest.raises(ValueError, match="an entry of sparse_layers is 0; it must be True or False"):
+        ModelConfig(sparse_layers=(0,), moe_layers=(False,))
+
+
 def test_first_layers():
     assert ModelConfig().first_layers(4).sparse_layers == (False, False, False, True)
     for count in (0, 61):

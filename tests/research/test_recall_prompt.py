@@ -54,8 +54,10 @@ def test_a_document_asks_for_each_fact_once_and_after_it():
             assert text[question.end() :][:CODE_DIGITS] == facts[question[1]][2]
 
 
-def test_a_seed_may_have_any_number_of_bits():
-    assert recall_prompt(100, 2**127) != recall_prompt(100, 0)
+def test_a_seed_has_up_to_64_bits():
+    assert recall_prompt(100, 2**64 - 1) != recall_prompt(100, 0)
+    with pytest.raises(ValueError, match="seed is 18446744073709551616; it must be an integer from 0 to"):
+        recall_prompt(100, 2**64)
 
 
 def test_documents_and_prompts_of_one_seed_share_no_fact():

@@ -72,7 +72,7 @@ def gradients(model, **options):
     return values, *({name: x[which] for name, x in named.items()} for which in range(2))
 
 
-@pytest.mark.parametrize(("warmup", "queries"), [(False, None), (1, QUERIES)])
+@pytest.mark.parametrize(("warmup", "queries"), [(False, None), (True, QUERIES)])
 def test_losses_and_gradients_equal_pytorchs(folder, warmup, queries):
     values, of_language, of_indexer = gradients(load_model(folder), warmup=warmup, queries=queries)
     theirs, language, divergence, _ = in_torch(folder, warmup, queries)

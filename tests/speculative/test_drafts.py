@@ -111,7 +111,7 @@ def test_mtp_modules_survive_a_save(target, tmp_path):
     assert (restored.config.num_mtp_modules, len(restored.mtp)) == (2, 2)
     jax.tree.map(np.testing.assert_array_equal, parameters(restored), parameters(model))
     assert len(load_model(tmp_path, num_layers=1).mtp) == len(load_model(target.folder, num_layers=1).mtp) == 0
-    assert len(load_model(tmp_path, mtp=0).mtp) == 0
+    assert len(load_model(tmp_path, mtp=False).mtp) == 0
 
 
 def test_mtp_modules_that_are_declared_and_not_shipped(target, tmp_path):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msa_jax.checks import checked_bool, checked_float, checked_int, checked_items, invalid, naming
+from msa_jax.checks import SEED_MAX, checked_bool, checked_float, checked_int, checked_items, invalid, naming
 
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 1024
@@ -68,7 +68,7 @@ class SamplingParams:
             "temperature": checked_float("temperature", self.temperature, 0, 1e6),
             "top_k": max(checked_int("top_k", self.top_k, -1), 0),
             "top_p": checked_float("top_p", self.top_p, 0, 1, above=True),
-            "seed": optional_int("seed", 0, 2**64 - 1),
+            "seed": optional_int("seed", 0, SEED_MAX),
             "stop_token_ids": _token_ids("stop_token_ids", () if self.stop_token_ids is None else self.stop_token_ids),
             "stop": _stop_strings(self.stop),
             "ignore_eos": checked_bool("ignore_eos", self.ignore_eos),

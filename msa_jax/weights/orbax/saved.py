@@ -23,6 +23,7 @@ import jax
 
 from msa_jax.checks import invalid
 from msa_jax.config import ModelConfig
+from msa_jax.config.model import with_boolean_flags
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
 from msa_jax.parallel.mesh import Mesh
@@ -61,7 +62,7 @@ class Manifest:
         if (version := content.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"{path} has format_version={version!r}; this release of msa-jax reads {FORMAT_VERSION}")
         try:
-            config, quantized = ModelConfig(**content["config"]), content.get("quantized", {})
+            config, quantized = ModelConfig(**with_boolean_flags(content["config"])), content.get("quantized", {})
             if unknown := set(dict(quantized).values()) - set(GROUPS):
                 raise ValueError(f"{path} names the format {unknown.pop()!r}; this release reads {', '.join(GROUPS)}")
             vision = VisionConfig(**content["vision"]) if content.get("vision") else None

@@ -17,7 +17,7 @@ from tests.helpers.checkpoints import random_tokens, torch_logits, write_m3
 from tests.helpers.engines import CONFIG, small_model
 from tests.helpers.quantized import quantize
 
-LLAMA = {"moe_layers": (0, 0), "activation": "silu", "norm_offset": 0.0, "qk_norm": False, "rotary_dim": 16}
+LLAMA = {"moe_layers": (False, False), "activation": "silu", "norm_offset": 0.0, "qk_norm": False, "rotary_dim": 16}
 
 
 def test_a_fine_tuned_tiny_m3_gives_the_same_logits_in_transformers(tmp_path, monkeypatch):
@@ -70,7 +70,7 @@ def test_the_command_widens_quantized_weights(tmp_path, msa):
         ({"attend_densely": True}, "attend_densely=True"),
         ({"qk_norm": False}, "qk_norm=False"),
         (LLAMA, r"sparse_layers=\(False, True\): its LlamaForCausalLM"),
-        (LLAMA | {"sparse_layers": (0, 0), "rotary_dim": 8}, "rotary_dim=8"),
+        (LLAMA | {"sparse_layers": (False, False), "rotary_dim": 8}, "rotary_dim=8"),
     ],
 )
 def test_what_transformers_cannot_express_is_refused_by_name(tmp_path, changes, named):
