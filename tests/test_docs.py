@@ -1,4 +1,7 @@
-"""The manual's examples run, but for those that follow a comment saying what they need."""
+"""The manual's examples run, but for those that follow a comment saying what they need.
+
+They run as a user's would, on the default buckets. Most other tests of the engine cut those down to compile less.
+"""
 
 import json
 import re
@@ -34,9 +37,8 @@ WITH_PYTHON = [page for page in PAGES if examples(page, "python")]
 
 
 @pytest.mark.parametrize(
-    "page", cases(WITH_PYTHON, {"chat.md", "engine.md", "model.md", "speculation.md", "training.md"})
+    "page", cases(WITH_PYTHON, {"chat.md", "engine.md", "from-vllm.md", "model.md", "speculation.md", "training.md"})
 )
-@pytest.mark.usefixtures("no_decode_programs")
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(page, "python")), {})
@@ -45,7 +47,6 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", cases(filter(commands, PAGES), {"README.md", "batch-jobs.md", "engine.md", "parity.md"})
 )
-@pytest.mark.usefixtures("no_decode_programs")
 def test_the_commands_run(page, tmp_path, monkeypatch, msa):
     monkeypatch.chdir(tmp_path)
     for line in commands(page):
