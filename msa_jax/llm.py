@@ -6,7 +6,6 @@ import importlib.util
 import math
 import operator
 import secrets
-import sys
 import warnings
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,6 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from tqdm import tqdm
 
 import pallas_kernels as pk
 from msa_jax.checks import checked_bool, checked_choice, checked_int, checked_items
@@ -37,6 +35,7 @@ from msa_jax.model import Transformer
 from msa_jax.model.choices import Forced
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
 from msa_jax.parallel.mesh import Mesh, check_mesh, from_each_process
+from msa_jax.progress import progress_bar
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.speculative.loading import check_draft, load_drafter
 from msa_jax.vision.encoder import warm_tower
@@ -263,10 +262,8 @@ class LLM:
 
     def _run(self, requests: dict[Request, int], progress: bool) -> None:
         """Run requests to their ends. Each comes with the index of its prompt."""
-        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        shown = checked_bool("progress", progress) and watched
         start = self.engine.num_generated
-        bar = tqdm(total=len(requests), unit=" requests", leave=False, delay=1, miniters=0, disable=not shown)
+        bar = progress_bar(shown=checked_bool("progress", progress), total=len(requests), unit=" requests")
         with bar, contextlib.closing(self.engine.run(requests)) as steps:
             for advanced in steps:
                 bar.set_postfix_str(f"{self.engine.num_generated - start:,} new tokens", refresh=False)

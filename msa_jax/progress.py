@@ -1,31 +1,45 @@
-"""The progress bars of a load, and of a walk through the layers."""
+"""Progress bars, on standard error."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
+
+DELAY_SECONDS = 1.0
+"""Work that is done sooner shows no bar."""
+
+
+def progress_bar(items: Iterable[Any] | None = None, *, shown: bool = True, **options: Any) -> tqdm:
+    """A bar that only a terminal or a notebook gets, and that goes when it is closed. `options` are tqdm's."""
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    # With `miniters=0`, an update that adds nothing still redraws the time and the postfix.
+    return tqdm(items, leave=False, delay=DELAY_SECONDS, miniters=0, disable=not (shown and is_watched), **options)
 
 
 @contextlib.contextmanager
-def loading(total_bytes: float, shown: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with the bytes of each part that is loaded. Only a terminal gets the bar."""
-    hidden = not (shown and sys.stderr.isatty())
-    columns = "Loading", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        *columns, console=_console(hidden), transient=True, redirect_stdout=False, disable=hidden
-    ) as bar:
-        task = bar.add_task("", total=total_bytes)
-        yield lambda size: bar.advance(task, size)
+def loading(total_bytes: float, shown: bool = True) -> Iterator[Callable[[float], object]]:
+    """Yields a function to call with the bytes of each part that is loaded."""
+    with progress_bar(shown=shown, total=total_bytes, desc="Loading", unit="B", unit_scale=True) as bar:
+        yield bar.update
 
 
 def counted_layers(count: int, label: str) -> Iterable[int]:
-    """`range(count)`, with a bar on a terminal."""
-    hidden = not sys.stderr.isatty()
-    return progress.track(range(count), label, console=_console(hidden), transient=True, disable=hidden)
+    """`range(count)`, with a bar."""
+    return progress_bar(range(count), desc=label, unit=" layers")
 
 
-def _console(hidden: bool) -> Console:
-    """Rich 13 ends even a disabled bar with an empty line."""
-    return Console(stderr=True, quiet=hidden)
+def logged_bar(*, shown: bool, **options: Any) -> tqdm:
+    """A bar for hours of work, which stays when it is closed. A log file gets it too, as a line every 30 seconds."""
+    if not sys.stderr.isatty():
+        options |= {"mininterval": 30, "maxinterval": 30, "file": _Lines(), "ascii": True}
+    return tqdm(miniters=0, smoothing=0, disable=not shown, **options)
+
+
+class _Lines:
+    """Standard error, where each drawing of a bar is a line of its own."""
+
+    def write(self, drawing: str) -> None:
+        if line := drawing.strip():
+            print(line, file=sys.stderr, flush=True)

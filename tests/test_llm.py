@@ -206,7 +206,7 @@ def test_a_model_that_is_trained_answers_with_its_new_weights():
 def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, terminal):
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    monkeypatch.setattr("msa_jax.llm.tqdm", lambda **options: tqdm(**options | {"delay": 0, "mininterval": 0}))
+    monkeypatch.setattr("msa_jax.progress.tqdm", lambda _, **options: tqdm(**options | {"delay": 0, "mininterval": 0}))
     small_llm().generate([[1], [2]], SamplingParams(max_tokens=4))
     shown = capsys.readouterr().err
     assert ("2/2" in shown and "8 new tokens" in shown) if terminal else not shown

@@ -19,7 +19,9 @@ def convert(
 ) -> None:
     """Save a checkpoint with Orbax or for Transformers, together with its tokenizer."""
     from msa_jax.weights import save
+    from msa_jax.weights.writing import claimed_folder
 
-    saved = save.convert(model, folder, dtype, num_layers, format=to, revision=revision, vision=vision)
+    with claimed_folder("the folder", folder.expanduser()):
+        saved = save.convert(model, folder, dtype, num_layers, format=to, revision=revision, vision=vision)
     tower = "" if saved.vision is None else " and its vision tower"
     typer.echo(f"Saved a {saved.config.num_layers}-layer model{tower} in {saved.dtype.name} to {folder}")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import typer
 
 from msa_jax.engine.host.params import SamplingParams
+from msa_jax.progress import logged_bar
 from msa_jax.serving.jobs import inputs
 from msa_jax.serving.jobs.results import Results, Tally
 
@@ -83,32 +84,15 @@ def run_file(job: Job, load: Callable[[], "LLM"]) -> None:
 @contextlib.contextmanager
 def _progress(results: Tally, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
     """Gives the function that takes the number of tokens generated so far."""
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("lines, {task.fields[speed]:,.0f} tokens/s,"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
-    console = Console(stderr=True, quiet=not shown)
-    with progress.Progress(*columns, console=console, speed_estimate_period=600, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total, completed=results.num_done, speed=0)
-        started = logged = time.monotonic()
+    with logged_bar(shown=shown, total=total, initial=results.num_done, unit=" lines") as bar:
+        started = time.monotonic()
 
         def on_step(tokens: int) -> None:
-            nonlocal logged
-            now = time.monotonic()
-            bar.update(task, completed=results.num_done, speed=tokens / (now - started))
-            # A log file cannot redraw a bar, so it gets a copy now and then.
-            if not console.is_terminal and now - logged > 30:
-                console.print(bar.get_renderable())
-                logged = now
+            bar.set_postfix_str(f"{tokens / (time.monotonic() - started):,.0f} tokens/s", refresh=False)
+            bar.update(results.num_done - bar.n)
 
         yield on_step
-        bar.update(task, completed=results.num_done)
+        bar.update(results.num_done - bar.n)
 
 
 def _summary(tokens: "Tokens", seconds: float) -> str:

@@ -31,6 +31,7 @@ def parity(
     from msa_jax.checks import checked_int
     from msa_jax.parity.comparison import checked_output, compare
     from msa_jax.weights.sources import pin
+    from msa_jax.weights.writing import claimed_file
 
     if json is not None:
         json = checked_output("--json", json)
@@ -38,23 +39,24 @@ def parity(
         checked_int("--tokens", tokens, 1)
     source = pin(model, revision)
     prompt = tokens if prompt_file is None else _encode(prompt_file, source)[:tokens]
-    report = compare(
-        source,
-        prompt,
-        dtype=dtype,
-        index_dtype=index_dtype,
-        backend=backend,  # type: ignore[arg-type]
-        num_layers=num_layers,
-        seed=seed,
-        decode=decode,
-        image=image,
-        reference=reference,
-        record=record,
-    )
-    typer.echo(report)
-    if json is not None:
-        # Written in place, since it may be a pipe, a link or a device such as /dev/stdout.
-        json.write_text(report.to_json() + "\n", encoding="utf-8")
+    with claimed_file("--json", json), claimed_file("--record", record and checked_output("--record", record)):
+        report = compare(
+            source,
+            prompt,
+            dtype=dtype,
+            index_dtype=index_dtype,
+            backend=backend,  # type: ignore[arg-type]
+            num_layers=num_layers,
+            seed=seed,
+            decode=decode,
+            image=image,
+            reference=reference,
+            record=record,
+        )
+        typer.echo(report)
+        if json is not None:
+            # Written in place, since it may be a pipe, a link or a device such as /dev/stdout.
+            json.write_text(report.to_json() + "\n", encoding="utf-8")
     if not report.passed:
         raise typer.Exit(1)
 

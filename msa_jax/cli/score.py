@@ -41,40 +41,41 @@ def score(
     from msa_jax.serving.jobs import inputs
     from msa_jax.serving.jobs.results import to_json
     from msa_jax.weights.sources import pin
-    from msa_jax.weights.writing import write_atomically
+    from msa_jax.weights.writing import claimed_file, claimed_folder, write_atomically
 
     if bool(prompt) == (input_path is not None):
         raise ValueError("give either --prompt TEXT or --input FILE")
     if engine.mesh is not None and parse_mesh(engine.mesh) != (1, 1):
         raise ValueError("msa score runs on one device; on a --mesh, give msa generate lines with prompt_logprobs")
-    if output_path is not None and (output_path.exists() or not output_path.parent.is_dir()):
+    if output_path is not None and not output_path.parent.is_dir():
         raise ValueError(f"--output is '{output_path}'; it must name a new file in a folder that exists")
     folder = output_path and output_path.with_name(f"{output_path.name}.work")
-    resumes = folder is not None and folder.exists()
-    if capture is not None and (capture.is_file() or (any(capture.glob("*.safetensors")) and not resumes)):
-        raise ValueError(f"--capture is '{capture}'; it must be a folder that holds no safetensors files")
-    if input_path is not None:
-        inputs.survey(input_path)
-    scorer = Scorer(pin(model, engine.revision), **{name: getattr(engine, name) for name in _USED_OPTIONS})
-    headings, requests = zip(*_requests(prompt or [], input_path, scorer.frontend), strict=True)
-    if capture is not None:
-        capture.mkdir(parents=True, exist_ok=True)
 
-    try:
-        with scorer.scoring(requests, capture is not None, folder, _progress(scorer.config.num_layers)) as results:
-            records = [heading | _as_record(scored) for heading, scored in zip(headings, results, strict=True)]
-            if capture is not None:
-                for heading, scored in zip(headings, results, strict=True):
-                    write_atomically(capture / f"{heading['line']}.safetensors", _as_dump(scored))
-            lines = [to_json(record) for record in records]
-            if output_path is None:
-                print(*lines, sep="\n")
-            else:
-                write_atomically(output_path, "".join(f"{line}\n" for line in lines).encode())
-    finally:
+    with contextlib.ExitStack() as stack:
+        # The claims come before the checks, so that what is found free stays free.
+        stack.enter_context(claimed_file("--output", output_path))
+        if output_path is not None and output_path.exists():
+            raise ValueError(f"--output is '{output_path}'; it must name a new file")
+        if capture is not None:
+            stack.enter_context(claimed_folder("--capture", capture))
+            if any(capture.glob("*.safetensors")) and not (folder and folder.exists()):
+                raise ValueError(f"--capture is '{capture}'; it must be a folder that holds no safetensors files")
         if folder is not None:
-            with contextlib.suppress(OSError):  # It stays if it holds something to resume.
-                folder.rmdir()
+            stack.callback(_remove_if_empty, folder)
+        if input_path is not None:
+            inputs.survey(input_path)
+        scorer = Scorer(pin(model, engine.revision), **{name: getattr(engine, name) for name in _USED_OPTIONS})
+        headings, requests = zip(*_requests(prompt or [], input_path, scorer.frontend), strict=True)
+        on_layer = _progress(scorer.config.num_layers)
+        results = stack.enter_context(scorer.scoring(requests, capture is not None, folder, on_layer))
+        records = [heading | _as_record(scored) for heading, scored in zip(headings, results, strict=True)]
+        if capture is not None:
+            _write_dumps(capture, {f"{h['line']}.safetensors": x for h, x in zip(headings, results, strict=True)})
+        lines = "".join(f"{to_json(record)}\n" for record in records)
+        if output_path is None:
+            print(lines, end="")
+        else:
+            write_atomically(output_path, lines.encode(), replace=False)
     if failed := sum("error" in record for record in records):
         say(f'{failed} of {len(records)} prompts failed: see the records with an "error"')
         raise typer.Exit(1)
@@ -121,6 +122,23 @@ def _as_record(scored: "Scored") -> dict[str, Any]:
     if token := next((index for index, x in enumerate(scored.logprobs, 1) if not math.isfinite(x)), None):
         record["error"] = f"token {token}'s score is not finite: a weight may be NaN, or an activation may overflow"
     return record
+
+
+def _write_dumps(folder: Path, results: dict[str, "Scored"]) -> None:
+    """`results` is by file name. Files that this run wrote before it was killed may be there, but no others."""
+    from msa_jax.weights.writing import write_atomically
+
+    found = {path.name for path in folder.glob("*.safetensors")}
+    for name in found:
+        if name not in results or (folder / name).read_bytes() != _as_dump(results[name]):
+            raise ValueError(f"--capture '{folder}' holds {name} from another run; run again with another folder")
+    for name in results.keys() - found:
+        write_atomically(folder / name, _as_dump(results[name]))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _as_dump(scored: "Scored") -> bytes:

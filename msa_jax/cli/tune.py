@@ -5,9 +5,8 @@ import typer
 
 def tune() -> None:
     """Time the sparse decode kernel's splits on this GPU, and save the table that the dispatch policy reads."""
-    from rich.console import Console
-    from rich.progress import track
-
+    from msa_jax.progress import progress_bar
+    from msa_jax.weights.writing import claimed_file
     from pallas_kernels import dispatch
     from pallas_kernels.attention import policy, sweep
 
@@ -15,9 +14,10 @@ def tune() -> None:
         raise ValueError("tune: the kernel that it measures needs a Hopper GPU, and JAX's default device is none")
     policy.read_table(policy.table_path())  # a damaged table is reported before the sweep, not after
     times: sweep.Times = {}
-    for shape, points in track(sweep.shapes().items(), "Timing", console=Console(stderr=True)):
-        times.update(sweep.time_shape(sweep.compile_shape(shape), points))
-    sweep.save(ladders := sweep.fit(times), times)
+    with claimed_file("the table", policy.table_path()):
+        for shape, points in progress_bar(sweep.shapes().items(), desc="Timing", unit=" shapes"):
+            times.update(sweep.time_shape(sweep.compile_shape(shape), points))
+        sweep.save(ladders := sweep.fit(times), times)
     for geometry, ladder in ladders.items():
         rungs = (f"{splits} splits from {rows} rows" for rows, splits in ladder)
         typer.echo(f"{geometry}: {', '.join(rungs)}")

@@ -10,7 +10,6 @@ any others are written anew. The work folder goes at the end.
 """
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -151,25 +150,3 @@ class Workspace(Run):
             return safetensors.numpy.load(path.read_bytes())
         except (OSError, safetensors.SafetensorError) as error:
             raise damaged(path, error) from error
-
-
-@contextlib.contextmanager
-def locked_folder(folder: Path, noun: str) -> Iterator[None]:
-    if folder.is_file():
-        raise ValueError(f"folder='{folder}' is a file; it must be a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"folder='{folder}' is being written by another {noun}") from None
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def locked_workspace(folder: Path) -> Iterator[Workspace]:
-    with locked_folder(folder, "conversion"):
-        yield Workspace(folder)

@@ -1,50 +1,77 @@
 """Writing into a folder so that neither a second writer, a kill nor a full disk does harm."""
 
 import contextlib
-import fcntl
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_LOCK = ".msa_jax.lock"
+import filelock
+
+
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Makes `folder`, and waits until no other save is writing into it."""
+    return _holding(filelock.FileLock(folder / ".msa_jax.lock"))
+
+
+def claimed_folder(name: str, folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Makes `folder`, and keeps it for one run, from its start to its last write. Errors call it `name`."""
+    if folder.is_file():
+        raise ValueError(f"{name} '{folder}' is a file; it must be a folder")
+    return _claiming(f"{name} '{folder}'", folder / ".msa_jax.claim")
+
+
+def claimed_file(name: str, file: Path | None) -> contextlib.AbstractContextManager[None]:
+    """The same for a file, which is not made. None, a pipe and a device need no claim."""
+    if file is None or (file.exists() and not file.resolve().is_file()):
+        return contextlib.nullcontext()
+    target = file.resolve()
+    return _claiming(f"{name} '{file}'", target.with_name(f".{target.name}.claim"))
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes `folder`, and waits until no other writer has it. Folders that it made go again if they stay empty."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    descriptor = _acquire(folder / _LOCK)
+def _claiming(what: str, lock_file: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_holding(filelock.FileLock(lock_file, blocking=False)))
+        except filelock.Timeout:
+            raise ValueError(f"{what} is being written by another run") from None
+        yield
+
+
+@contextlib.contextmanager
+def _holding(lock: filelock.BaseFileLock) -> Iterator[None]:
+    """Leaves no lock file, and none of the folders that were made for it if they stay empty."""
+    file = Path(lock.lock_file)
+    made = [folder for folder in file.parents if not folder.exists()]
     try:
+        while not lock.is_locked:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # The last holder has just removed the folder.
+                lock.acquire()
         yield
     finally:
-        (folder / _LOCK).unlink(missing_ok=True)
-        os.close(descriptor)
+        if lock.is_locked:
+            file.unlink(missing_ok=True)  # Before the release, so that whoever waits takes a new file.
+            lock.release()
         with contextlib.suppress(OSError):
-            for path in made:
-                path.rmdir()
+            for folder in made:
+                folder.rmdir()
 
 
-def _acquire(lock: Path) -> int:
-    # A holder deletes the file before it lets go, so whoever was waiting on that file must try again with a new one.
-    while True:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-            undo.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if os.path.samestat(os.fstat(descriptor), lock.stat()):
-                undo.pop_all()
-                return descriptor
+def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> None:
+    """Afterwards `path` holds either all of `content`, on the disk, or what it held before.
 
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Afterwards `path` holds either all of `content`, on the disk, or what it held before."""
+    Without `replace`, a file that is already there is an error.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if not replace and path.exists():
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error

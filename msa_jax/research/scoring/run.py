@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Any, get_args
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from tqdm import tqdm
 
 import pallas_kernels as pk
 from msa_jax.checks import checked_bool, checked_choice, invalid
@@ -26,12 +24,14 @@ from msa_jax.frontend.codec import Codec, Prompt, as_prompts
 from msa_jax.frontend.requests import Frontend, naming_prompt
 from msa_jax.model.choices import Choices
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
+from msa_jax.progress import progress_bar
 from msa_jax.research.scoring.passes import Passes
-from msa_jax.research.workspace import Run, locked_folder
+from msa_jax.research.workspace import Run
 from msa_jax.weights.layers import EMBEDDING, HEAD, TOWER, read_ahead, read_part
 from msa_jax.weights.load import Checkpoint, load_config
 from msa_jax.weights.sources import Source, pin
 from msa_jax.weights.tokenizer import load_tokenizer
+from msa_jax.weights.writing import claimed_folder
 
 SAVE_SECONDS = 60.0
 """The least time between saves. Writing the activations can take longer than a layer does."""
@@ -91,8 +91,7 @@ def score_by_layers(
     for index, prompt in enumerate(prompts):
         with naming_prompt(index):
             requests.append(scorer.frontend.scoring_request(prompt, image_folder=Path()))
-    shown = checked_bool("progress", progress) and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    bar = tqdm(total=scorer.config.num_layers, unit=" layers", leave=False, delay=1, disable=not shown)
+    bar = progress_bar(shown=checked_bool("progress", progress), total=scorer.config.num_layers, unit=" layers")
     with bar, scorer.scoring(requests, capture, folder, lambda done: bar.update(done - bar.n)) as results:
         return results
 
@@ -145,7 +144,7 @@ class Scorer:
             return
         with contextlib.ExitStack() as stack:
             path = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="msa-score-"))).expanduser()
-            stack.enter_context(locked_folder(path, "run"))
+            stack.enter_context(claimed_folder("folder", path))
             run = Run(path, "score", "run")
             if not run.layers:  # Nothing is saved, so this try may have other settings than the last.
                 run.forget()

@@ -26,13 +26,14 @@ from msa_jax.research.sparsifying.fitting import fit_indexer
 from msa_jax.research.sparsifying.graft import initial_indexer, with_indexer, with_indexers
 from msa_jax.research.sparsifying.recipe import Recipe
 from msa_jax.research.sparsifying.retrieval import with_records
-from msa_jax.research.workspace import Arrays, Workspace, locked_workspace
+from msa_jax.research.workspace import Arrays, Workspace
 from msa_jax.weights.layers import EMBEDDING, read_ahead, read_part, read_to_host
 from msa_jax.weights.load import Checkpoint, load_config, stored_dtype
 from msa_jax.weights.orbax.saved import check_destination, companion_files, save_with_files
 from msa_jax.weights.parameters import fill
 from msa_jax.weights.sources import Source, pin
 from msa_jax.weights.tokenizer import load_tokenizer
+from msa_jax.weights.writing import claimed_folder
 
 
 def sparsify(
@@ -104,7 +105,8 @@ def sparsify(
         tokens = np.array([with_records(sequence, tokenizer, recipe.retrieval, rng) for sequence in tokens])
     check_tokens(tokens, config)
 
-    with locked_workspace(destination) as workspace:
+    with claimed_folder("folder", destination):
+        workspace = Workspace(destination)
         workspace.require(**dataclasses.asdict(recipe), text=_digest(text.encode()))
         if not recipe.retrieval and workspace.began_with_another("tokenizer", _digest(tokens.tobytes())):
             # Release 0.1 let the tokenizer's class split the text. A run that it began goes on with those tokens.

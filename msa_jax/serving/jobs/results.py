@@ -4,7 +4,6 @@ Each record is one line that names its input line and carries the job's stamp. A
 written, so whatever follows the last newline is a write that was cut short, and is done again.
 """
 
-import fcntl
 import hashlib
 import json
 import math
@@ -12,6 +11,8 @@ import os
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import filelock
 
 FORMAT = "v2"
 _DIGESTS_IN = {"v1": 3, "v2": 4}
@@ -103,10 +104,8 @@ class Results(Tally):
         self._synced = time.monotonic()
         self._file = path.open("ab", buffering=0)
         try:
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"--output {path} is being written by another job") from None
+            if not filelock.lock_descriptor(self._file.fileno(), blocking=False):
+                raise ValueError(f"--output {path} is being written by another job")
             self._size = os.fstat(self._file.fileno()).st_size
             self._read()
             self._check(Stamp(input_digest), "input")

@@ -207,6 +207,40 @@ msa_jax.cli.main()
     assert "must name a new file" in msa(*arguments)[2]
 
 
+@pytest.fixture
+def score_file(folder, tmp_path, msa):
+    (tmp_path / "in").write_text("\n".join(json.dumps({"token_ids": prompt}) for prompt in PROMPTS))
+    return lambda *options: msa("score", folder, "--input", tmp_path / "in", *FLAGS, *options)
+
+
+@pytest.mark.parametrize("option", ["--output", "--capture"])
+def test_a_second_run_to_the_same_place_is_refused(score_file, expected, tmp_path, monkeypatch, option):
+    """It starts while the first is still opening the model, and would finish first."""
+
+    def overtaken(source):
+        monkeypatch.setattr(scoring, "load_config", load_config)
+        second.extend(score_file(option, tmp_path / "out"))
+        return load_config(source)
+
+    second, load_config = [], scoring.load_config
+    monkeypatch.setattr(scoring, "load_config", overtaken)
+    assert score_file(option, tmp_path / "out")[0] == 0
+    assert second[0] == 2 and "is being written by another run" in second[2]
+    written = (tmp_path / "out").read_text().splitlines() if option == "--output" else (tmp_path / "out").iterdir()
+    assert len(list(written)) == len(expected)
+
+
+@pytest.mark.parametrize(("name", "message"), [("out", "File exists"), ("choices/2.safetensors", "from another run")])
+def test_a_file_that_appears_during_the_run_is_kept(score_file, tmp_path, monkeypatch, name, message):
+    def embed(*arguments, embed=passes.Passes.embed):
+        (tmp_path / name).write_text("theirs")
+        return embed(*arguments)
+
+    monkeypatch.setattr(passes.Passes, "embed", embed)
+    status, _, errors = score_file("--output", tmp_path / "out", "--capture", tmp_path / "choices")
+    assert (status, (tmp_path / name).read_text()) == (2, "theirs") and message in errors
+
+
 def test_bad_input_is_refused_before_any_weight_is_read(folder, tmp_path, msa, monkeypatch):
     bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     for prompts, options, message in (

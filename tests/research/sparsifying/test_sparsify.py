@@ -14,11 +14,11 @@ import transformers
 from msa_jax import LLM, SamplingParams, load_model, research
 from msa_jax.cli import main
 from msa_jax.research.sparsifying import conversion, corpus, graft, retrieval
-from msa_jax.research.workspace import locked_workspace
 from msa_jax.trees import num_bytes
 from msa_jax.weights import load_tokenizer, placing
 from msa_jax.weights.load import Checkpoint
 from msa_jax.weights.parameters import parameters
+from msa_jax.weights.writing import claimed_folder
 from pallas_kernels.products.packed import Packed
 from tests.helpers.checkpoints import write_llama, write_m3
 from tests.helpers.quantized import quantize
@@ -177,7 +177,7 @@ def test_a_folder_belongs_to_one_run(dense, text, sparse, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             research.sparsify(**arguments | changes)
-    with locked_workspace(folder), pytest.raises(ValueError, match="being written by another conversion"):
+    with claimed_folder("folder", folder), pytest.raises(ValueError, match="being written by another run"):
         research.sparsify(**arguments)
 
     research.sparsify(**arguments, report=pytest.fail)
