@@ -11,9 +11,10 @@ import statistics
 from collections.abc import Callable
 
 from benchmarks import harness
-from pallas_kernels.attention import policy, sweep
+from pallas_kernels import tuning
+from pallas_kernels.attention import sweep
 
-TIMES = policy.SHIPPED_TABLE.with_name("sweep.json")
+TIMES = tuning.SHIPPED_TABLE.with_name("sweep.json")
 DEVICE = "NVIDIA H100 80GB HBM3"
 PROCESSES = 16
 
@@ -32,8 +33,8 @@ def measure() -> None:
             raise SystemExit("A part of the sweep failed, so the table stays as it is.")
         times |= found
     sweep.write_times(TIMES, times)
-    table = {"format_version": policy.FORMAT_VERSION, "devices": {DEVICE: sweep.fit(times)}}
-    policy.SHIPPED_TABLE.write_text(json.dumps(table) + "\n")
+    table = {"format_version": tuning.FORMAT_VERSION, "devices": {DEVICE: sweep.fit(times)}}
+    tuning.SHIPPED_TABLE.write_text(json.dumps(table) + "\n")
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("--measure", action="store_true")
     if parser.parse_args().measure:
         measure()
-    times, ladders = sweep.read_times(TIMES), policy.read_table(policy.SHIPPED_TABLE)[DEVICE]
+    times, ladders = sweep.read_times(TIMES), tuning.read_table(tuning.SHIPPED_TABLE)[DEVICE]
     losses = sweep.losses(times, ladders)
     print(json.dumps(ladders))
     print(f"{len(times)} points. At {len(losses)} that were held out, the choice's time over the best one's:")

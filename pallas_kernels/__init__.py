@@ -1,16 +1,17 @@
 """The operations of MiniMax Sparse Attention over a paged cache: arrays in, arrays out."""
 
 from pallas_kernels.attention import dense_attention, sparse_attention
-from pallas_kernels.attention.policy import set_prefill_threshold
 from pallas_kernels.cache import Cache, copy_pages, init_cache, read_pages
-from pallas_kernels.dispatch import Backend, explain
+from pallas_kernels.dispatch import explain
 from pallas_kernels.experts import expert_mlp, swiglu
 from pallas_kernels.front import Gains, append, rope_table, rotate_and_append
 from pallas_kernels.indexer import block_scores, select_blocks
+from pallas_kernels.options import Backend
 from pallas_kernels.products import linear
 from pallas_kernels.products.packed import pack
 from pallas_kernels.products.quantized import Quantized
 from pallas_kernels.spans import Spans
+from pallas_kernels.tuning import set_prefill_threshold
 
 __all__ = [
     "Backend",

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.checks import check_at_least, check_type, checked_ids, checked_positive
+from pallas_kernels.options import BackendLike, Options
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 FP8_MAX = 448.0
@@ -69,10 +70,12 @@ def init_cache(
     *,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    backend: BackendLike = "auto",
 ) -> Cache:
     """A zeroed cache for one layer. `index_dim=0` leaves out the index keys, for a dense layer.
 
     K and V are stored divided by `k_scale` and `v_scale`, which fit them into E4M3's range. Index keys have no scale.
+    Any back end can use the cache. `backend` matters only as `Options` for another device than the default one.
     """
     op = "init_cache"
     check_at_least(op, 1, num_pages=num_pages, num_kv_heads=num_kv_heads, head_dim=head_dim, page_size=page_size)
@@ -82,10 +85,11 @@ def init_cache(
             raise ValueError(f"{op}: {name} is {dtype}; it must be one of {', '.join(map(str, _DTYPES))}")
     k_scale = checked_positive(op, "k_scale", k_scale)
     v_scale = checked_positive(op, "v_scale", v_scale)
+    on_cpu = Options.of(backend).platform == "cpu"
 
     def pool(dtype: DTypeLike, *shape: int) -> jax.Array:
         # To scatter into an E4M3 array, XLA's CPU back end widens and copies all of it. Bytes it updates in place.
-        return jnp.zeros((num_pages, *shape), jnp.uint8 if dtype == FP8 and jax.default_backend() == "cpu" else dtype)
+        return jnp.zeros((num_pages, *shape), jnp.uint8 if dtype == FP8 and on_cpu else dtype)
 
     k, v = (pool(kv_dtype, num_kv_heads, page_size, head_dim) for _ in range(2))
     return Cache(k, v, pool(index_dtype, page_size, index_dim) if index_dim else None, k_scale, v_scale)

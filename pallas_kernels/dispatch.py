@@ -2,17 +2,15 @@
 
 import contextlib
 import contextvars
-import importlib.util
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
-import jax
+from pallas_kernels.options import Backend, Options
 
-Backend = Literal["auto", "reference", "mosaic", "triton", "interpret"]
 NO_TRITON_KERNEL = "this operation has no Triton kernel"
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     op: str
     backend: Backend
     reason: str
@@ -21,30 +19,22 @@ class Choice(NamedTuple):
         return f"{self.op}: {self.backend} ({self.reason})"
 
 
-_choices: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("choices", default=None)
+_decisions: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar("decisions", default=None)
 
 
 @contextlib.contextmanager
-def explain() -> Iterator[list[Choice]]:
+def explain() -> Iterator[list[Decision]]:
     """Collect the choices made inside the block. Under `jax.jit` they are made while tracing, so only once."""
-    choices: list[Choice] = []
-    token = _choices.set(choices)
+    decisions: list[Decision] = []
+    token = _decisions.set(decisions)
     try:
-        yield choices
+        yield decisions
     finally:
-        _choices.reset(token)
-
-
-def compute_capability() -> tuple[int, ...] | None:
-    """Of the default device, or None if it is no NVIDIA GPU."""
-    device = jax.config.jax_default_device or jax.devices()[0]
-    device = jax.devices(device)[0] if isinstance(device, str) else device
-    name = getattr(device, "compute_capability", "")
-    return tuple(map(int, name.split("."))) if name[:1].isdigit() else None
+        _decisions.reset(token)
 
 
 def needs(**pairs: tuple[object, tuple[object, ...]]) -> str | None:
-    """What a kernel objects to, given each setting's value and the values that it accepts."""
+    """What a kernel does not support, given each setting's value and the values that it accepts."""
     for name, (value, accepted) in pairs.items():
         if not any(value == option for option in accepted):
             return f"{name} is {value}, and the kernel needs {' or '.join(map(str, accepted))}"
@@ -59,59 +49,58 @@ def at_most(**pairs: tuple[int, int]) -> str | None:
     return None
 
 
-def triton_objection() -> str | None:
-    """Why no Triton kernel can run here."""
-    if (compute_capability() or (0,)) < (8, 0):
-        return "no NVIDIA GPU of sm_80 or later"
-    return None if importlib.util.find_spec("jax_triton") else "jax-triton is not installed"
-
-
-def choose(op: str, backend: Backend, objection: str | None, *, triton: str | None = NO_TRITON_KERNEL) -> Backend:
+def choose(op: str, options: Options, mosaic: str | None, *, triton: str | None = NO_TRITON_KERNEL) -> Backend:
     """Resolve "auto", or check that the back end named can run.
 
-    `objection` says why the Mosaic kernels cannot, and `triton` why the Triton kernels cannot. A model names one back
-    end for all of its operations, so for an operation with no Triton kernel "triton" means the reference.
+    `mosaic` and `triton` say what those kernels do not support in this call, if anything. A model names one back end
+    for all of its operations, so for an operation with no Triton kernel "triton" means the reference.
     """
-    if backend not in get_args(Backend):
-        raise ValueError(f"{op}: backend is {backend!r}; it must be one of {', '.join(get_args(Backend))}")
-    reason = "asked for by name"
+    backend = options.backend
     if backend == "auto":
-        backend, reason = _best(objection, triton)
-    elif backend == "triton" and triton == NO_TRITON_KERNEL:
-        backend, reason = "reference", NO_TRITON_KERNEL
-    elif backend != "reference" and (why := (triton or triton_objection()) if backend == "triton" else objection):
-        raise ValueError(f"{op}: backend {backend!r} cannot run this: {why}")
-    return _recorded(Choice(op, backend, reason))
+        return _recorded(Decision(op, *_best(options, mosaic, triton)))
+    if backend == "triton" and triton == NO_TRITON_KERNEL:
+        return _recorded(Decision(op, "reference", NO_TRITON_KERNEL))
+    unsupported = {"mosaic": mosaic, "interpret": mosaic, "triton": triton or triton_unavailable(options)}.get(backend)
+    if unsupported:
+        raise ValueError(f"{op}: backend {backend!r} cannot run this: {unsupported}")
+    return _recorded(Decision(op, backend, "asked for by name"))
 
 
-def choose_if_able(op: str, backend: Backend, objection: str | None) -> Backend:
+def choose_if_able(op: str, options: Options, mosaic: str | None) -> Backend:
     """As `choose`, but shapes that the Mosaic kernel cannot take go to the reference, whichever back end is named.
 
     It is for the small steps between a model's operations, which must not keep the model off the other kernels.
     """
-    if objection and backend in ("mosaic", "interpret"):
-        return _recorded(Choice(op, "reference", f"Mosaic: {objection}"))
-    return choose(op, backend, objection)
+    if mosaic and options.backend in ("mosaic", "interpret"):
+        return _recorded(Decision(op, "reference", f"Mosaic: {mosaic}"))
+    return choose(op, options, mosaic)
+
+
+def triton_unavailable(options: Options) -> str | None:
+    """Why no Triton kernel can run, whatever its shapes."""
+    if options.device.compute_capability < (8, 0):
+        return "no NVIDIA GPU of sm_80 or later"
+    return None if options.has_triton else "jax-triton is not installed"
 
 
 def add_reason(detail: str) -> None:
-    """Say more of the last choice."""
-    if choices := _choices.get():
-        choices[-1] = choices[-1]._replace(reason=f"{choices[-1].reason}; {detail}")
+    """Say more of the last decision."""
+    if decisions := _decisions.get():
+        decisions[-1] = decisions[-1]._replace(reason=f"{decisions[-1].reason}; {detail}")
 
 
-def _recorded(choice: Choice) -> Backend:
-    if (choices := _choices.get()) is not None:
-        choices.append(choice)
-    return choice.backend
+def _recorded(decision: Decision) -> Backend:
+    if (decisions := _decisions.get()) is not None:
+        decisions.append(decision)
+    return decision.backend
 
 
-def _best(mosaic: str | None, triton: str | None) -> tuple[Backend, str]:
-    """The first of Mosaic, Triton and the reference that nothing objects to, and why not those before it."""
-    if (compute_capability() or (0,))[0] != 9:
+def _best(options: Options, mosaic: str | None, triton: str | None) -> tuple[Backend, str]:
+    """The first of Mosaic, Triton and the reference that can run, and why not those before it."""
+    if not options.device.is_hopper:
         mosaic = "no Hopper GPU"
     if not mosaic:
         return "mosaic", "Hopper GPU"
     if triton != NO_TRITON_KERNEL:
-        triton = triton_objection() or triton
+        triton = triton_unavailable(options) or triton
     return ("reference", f"Mosaic: {mosaic}; Triton: {triton}") if triton else ("triton", f"Mosaic: {mosaic}")

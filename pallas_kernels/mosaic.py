@@ -248,8 +248,3 @@ def div(x: jax.Array, y: int | jax.Array) -> jax.Array:
 
 def rem(x: jax.Array, y: int | jax.Array) -> jax.Array:
     return lax.rem(x, jnp.asarray(y, x.dtype))
-
-
-def multiprocessors(interpret: bool = False) -> int:
-    """How many the default GPU has, or an H100 if there is none. A small number keeps the interpreter's grids short."""
-    return 2 if interpret else getattr(jax.devices()[0], "core_count", 132)

@@ -20,7 +20,7 @@ PTX_VERSION = 88
 """CUDA 12.9's. Triton would write the newest that it knows, which the assembler that JAX finds may refuse."""
 
 
-def select_objection(cache: Cache, top_k: int) -> str | None:
+def select_unsupported(cache: Cache, top_k: int) -> str | None:
     return at_most(groups=(cache.num_kv_heads, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or needs(
         page_size=(cache.page_size, PAGE_SIZES),
         index_dim=(cache.index_dim, DIMS),
@@ -28,7 +28,7 @@ def select_objection(cache: Cache, top_k: int) -> str | None:
     )
 
 
-def attention_objection(q: jax.Array, cache: Cache, blocks: jax.Array | None) -> str | None:
+def attention_unsupported(q: jax.Array, cache: Cache, blocks: jax.Array | None) -> str | None:
     if blocks is None:
         return dispatch.NO_TRITON_KERNEL
     heads, top_k = q.shape[1] // cache.num_kv_heads, blocks.shape[2]
@@ -40,33 +40,26 @@ def attention_objection(q: jax.Array, cache: Cache, blocks: jax.Array | None) ->
     )
 
 
-def has_e4m3() -> bool:
-    """Before sm_89 Triton refuses the type, even behind a pointer."""
-    return (dispatch.compute_capability() or (0,)) >= (8, 9)
-
-
 def launches_in_graphs() -> bool:
-    """Whether Triton can run here at its full speed. Before 0.4.1, jax-triton takes the host 11 µs a launch."""
-    if dispatch.triton_objection():
-        return False
+    """Whether the installed jax-triton runs at full speed. Before 0.4.1, it takes the host 11 µs a launch."""
     import jax_triton
 
     return jax_triton.__version_info__ >= (0, 4, 1)
 
 
-def operand(x: jax.Array) -> jax.Array:
-    """`x` as a kernel can take it: E4M3 becomes bytes where the GPU lacks the type. XLA makes no copy."""
-    return lax.bitcast_convert_type(x, jnp.uint8) if x.dtype == FP8 and not has_e4m3() else x
+def operand(x: jax.Array, has_e4m3: bool) -> jax.Array:
+    """`x` as a kernel can take it. Before sm_89 Triton refuses E4M3, which then goes as bytes. XLA makes no copy."""
+    return lax.bitcast_convert_type(x, jnp.uint8) if x.dtype == FP8 and not has_e4m3 else x
 
 
-def launch(kernel: Any, *inputs: jax.Array | int, grid: tuple[int, ...], out: Any, **options: Any) -> Any:
-    """Run `kernel(*inputs, *outputs)`. `options` are its constants, `num_warps` and `num_stages`."""
+def launch(kernel: Any, *inputs: jax.Array | int, grid: tuple[int, ...], out: Any, **settings: Any) -> Any:
+    """Run `kernel(*inputs, *outputs)`. `settings` are its constants, `num_warps` and `num_stages`."""
     import jax_triton
 
     # jax-triton registers a rule for dead code that JAX 0.12 cannot call. JAX's default rule is right for it.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
     if launches_in_graphs():
-        options |= {"out_type": out, "backend_options": {"ptx_version": PTX_VERSION}}
+        settings |= {"out_type": out, "backend_options": {"ptx_version": PTX_VERSION}}
     else:
-        options["out_shape"] = out
-    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, name=kernel.__name__, **options)
+        settings["out_shape"] = out
+    return jax_triton.triton_call(*inputs, kernel=kernel, grid=grid, name=kernel.__name__, **settings)

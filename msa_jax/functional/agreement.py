@@ -55,7 +55,8 @@ def divergence(queries: Queries, keys: Keys, block_size: int, scale: float | Non
             chosen = jnp.repeat(_chosen(some.blocks, _num_blocks(keys, block_size)), block_size, axis=-1)
             support &= chosen[..., : support.shape[-1]]
         teacher = _attention(some, keys, support, scale)
-        scores = product("bgnd,btd->bgnt", some.index_q.swapaxes(1, 2), keys.index_k) * some.index_q.shape[-1] ** -0.5
+        scores = product("bgnd,btd->bgnt", some.index_q.swapaxes(1, 2), keys.index_k, jax.default_backend())
+        scores *= some.index_q.shape[-1] ** -0.5
         student = jax.nn.log_softmax(jnp.where(support, scores, _LOWEST))
         return (xlogy(teacher, teacher) - teacher * student).sum()
 
@@ -101,7 +102,7 @@ def _attention(queries: Queries, keys: Keys, support: jax.Array, scale: float | 
     """`[B, G, N, T]`: each head's softmax over `support`, averaged over its group. No gradient flows back from it."""
     (batch, count, _, dim), groups = queries.q.shape, keys.k.shape[2]
     q, k = lax.stop_gradient((queries.q.reshape(batch, count, groups, -1, dim), keys.k))
-    logits = product("bghnd,btgd->bghnt", q.transpose(0, 2, 3, 1, 4), k) * (scale or dim**-0.5)
+    logits = product("bghnd,btgd->bghnt", q.transpose(0, 2, 3, 1, 4), k, jax.default_backend()) * (scale or dim**-0.5)
     return jnp.where(support, jax.nn.softmax(jnp.where(support[:, :, None], logits, _LOWEST)).mean(axis=2), 0)
 
 

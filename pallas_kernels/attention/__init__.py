@@ -1,5 +1,7 @@
 """Causal attention over a paged cache: over chosen blocks, or over all."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -7,8 +9,8 @@ from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.attention import attend_mgpu, policy, reference
 from pallas_kernels.cache import FP8, Cache, typed
 from pallas_kernels.checks import check_array, check_type, checked_positive
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.spans import Spans, checked_spans
 
 
@@ -19,7 +21,7 @@ def sparse_attention(
     spans: Spans,
     *,
     scale: float | None = None,
-    backend: Backend = "auto",
+    backend: BackendLike = "auto",
 ) -> jax.Array:
     """Attend to the tokens of `blocks` `[T, G, k]` that are not in the row's future: `[T, H, D]` -> `[T, H, D]`.
 
@@ -30,14 +32,20 @@ def sparse_attention(
 
 
 def dense_attention(
-    q: jax.Array, cache: Cache, spans: Spans, *, scale: float | None = None, backend: Backend = "auto"
+    q: jax.Array, cache: Cache, spans: Spans, *, scale: float | None = None, backend: BackendLike = "auto"
 ) -> jax.Array:
     """`sparse_attention` with every block chosen."""
     return _attention("dense_attention", q, cache, None, spans, scale, backend)
 
 
 def _attention(
-    op: str, q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, scale: float | None, backend: Backend
+    op: str,
+    q: jax.Array,
+    cache: Cache,
+    blocks: jax.Array | None,
+    spans: Spans,
+    scale: float | None,
+    backend: BackendLike,
 ) -> jax.Array:
     check_type(op, "cache", cache, Cache)
     check_array(op, "q", q, ("T", "H", cache.head_dim))
@@ -49,20 +57,31 @@ def _attention(
         check_array(op, "blocks", blocks, (len(q), cache.num_kv_heads, "top_k"), jnp.integer)
     spans = checked_spans(op, spans, len(q), cache.page_size)
     scale = cache.head_dim**-0.5 if scale is None else checked_positive(op, "scale", scale)
-    triton = triton_launch.attention_objection(q, cache, blocks)
-    backend = dispatch.choose(op, backend, attend_mgpu.objection(q, cache), triton=triton)
-    if backend == "reference":
-        return reference.attention(q, cache, blocks, spans, scale=scale)
+    options = Options.of(backend)
+    triton = triton_launch.attention_unsupported(q, cache, blocks)
+    chosen = dispatch.choose(op, options, attend_mgpu.unsupported(q, cache), triton=triton)
+    definition = functools.partial(reference.attention, platform=options.platform)
+    if chosen == "reference":
+        return definition(q, cache, blocks, spans, scale=scale)
     blocks, cache = None if blocks is None else blocks.astype(jnp.int32), jax.tree.map(typed, cache)
-    if backend == "triton":
+    if chosen == "triton":
         from pallas_kernels.attention import sparse_triton
 
-        return differentiable(sparse_triton.attention, reference.attention, scale=scale)(q, cache, blocks, spans)
+        kernel = functools.partial(
+            sparse_triton.attention, multiprocessors=options.multiprocessors, has_e4m3=options.device.has_e4m3
+        )
+        return differentiable(kernel, definition, scale=scale)(q, cache, blocks, spans)
     top_k = None if blocks is None else blocks.shape[2]
-    fp8, interpret = cache.kv_dtype == FP8, backend == "interpret"
-    plan = policy.plan(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, fp8=fp8, interpret=interpret)
-    dispatch.add_reason(plan.reason)
-    sorting = policy.sorting_cost(q.shape, cache.num_kv_heads, spans.page_table.shape)
+    splits = policy.splits(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, options, fp8=cache.kv_dtype == FP8)
+    dispatch.add_reason(splits.reason)
     return attend_mgpu.attention(
-        q, cache, blocks, spans, scale=scale, splits=plan.splits, sorting=sorting, interpret=interpret
+        q,
+        cache,
+        blocks,
+        spans,
+        scale=scale,
+        splits=splits.number,
+        sorting=policy.sorting_cost(q.shape, cache.num_kv_heads, spans.page_table.shape),
+        multiprocessors=options.multiprocessors,
+        interpret=options.interpret,
     )

@@ -15,7 +15,7 @@ from pallas_kernels.mosaic import DIM, PAGE
 from pallas_kernels.spans import Spans
 
 
-def objection(q: jax.Array, cache: Cache) -> str | None:
+def unsupported(q: jax.Array, cache: Cache) -> str | None:
     return at_most(heads_per_group=(q.shape[1] // cache.num_kv_heads, HEADS)) or needs(
         page_size=(cache.page_size, (PAGE,)),
         head_dim=(cache.head_dim, (DIM,)),
@@ -24,7 +24,7 @@ def objection(q: jax.Array, cache: Cache) -> str | None:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "splits", "sorting", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "splits", "sorting", "multiprocessors", "interpret"))
 def attention(
     q: jax.Array,
     cache: Cache,
@@ -34,10 +34,11 @@ def attention(
     scale: float,
     splits: int,
     sorting: float | None = None,
+    multiprocessors: int,
     interpret: bool,
 ) -> jax.Array:
     """`splits` of 0 takes the prefill kernels. A group is padded to 8 or 16 heads, and to 16 for a gradient."""
-    options: dict[str, Any] = {"scale": scale, "interpret": interpret}
+    settings: dict[str, Any] = {"scale": scale, "multiprocessors": multiprocessors, "interpret": interpret}
     heads = q.shape[1] // cache.num_kv_heads
 
     def padded(x: jax.Array, size: int) -> jax.Array:
@@ -48,10 +49,10 @@ def attention(
 
     def softmax(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> Softmax:
         if blocks is None:
-            return (decode_mgpu.dense if splits else flash_mgpu.attend)(q, cache, spans, **options)
+            return (decode_mgpu.dense if splits else flash_mgpu.attend)(q, cache, spans, **settings)
         if splits:
-            return decode_mgpu.sparse(q, cache, blocks, spans, splits=splits, **options)
-        return prefill_mgpu.sparse(q, cache, blocks, spans, sorting=sorting, **options)
+            return decode_mgpu.sparse(q, cache, blocks, spans, splits=splits, **settings)
+        return prefill_mgpu.sparse(q, cache, blocks, spans, sorting=sorting, **settings)
 
     @jax.custom_vjp
     def attend(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> jax.Array:
@@ -65,7 +66,9 @@ def attention(
 
     def backward(saved: tuple, d_out: jax.Array) -> tuple:
         pairs, cache, blocks, spans, result = saved
-        d_q, d_k, d_v = backward_mgpu.gradients(pairs, cache, blocks, spans, result, padded(d_out, HEADS), **options)
+        d_q, d_k, d_v = backward_mgpu.gradients(
+            pairs, cache, blocks, spans, result, padded(d_out, HEADS), scale=scale, interpret=interpret
+        )
         d_cache = dataclasses.replace(cache, _k=d_k.astype(cache.kv_dtype), _v=d_v.astype(cache.kv_dtype))
         return unpadded(d_q), d_cache, None, None
 

@@ -32,7 +32,15 @@ class _Rows(NamedTuple):
 
 
 def sparse(
-    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, splits: int, scale: float, interpret: bool
+    q: jax.Array,
+    cache: Cache,
+    blocks: jax.Array,
+    spans: Spans,
+    *,
+    splits: int,
+    scale: float,
+    multiprocessors: int,
+    interpret: bool,
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]` and `blocks` `[T, G, top_k]`.
 
@@ -63,14 +71,14 @@ def sparse(
         name="msa_decode",
         grid={"row": rows, "group": groups},
         out_type=stream_mgpu.results(len(q), q.shape[1], cache),
-        scratch={"smem": stream_mgpu.buffers(cache, q.shape[1], rows * groups * splits, interpret=interpret)},
+        scratch={"smem": stream_mgpu.buffers(cache, q.shape[1], rows * groups * splits, multiprocessors)},
         reduces_across_warps=True,
         interpret=interpret,
     )(stream_mgpu.pools(q, cache, spans), _Rows(blocks, *live_rows(spans, rows, PAGE)))
     return Softmax(out.view(jnp.bfloat16), log_sums)
 
 
-def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: bool) -> Softmax:
+def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, multiprocessors: int, interpret: bool) -> Softmax:
     """For `q` `[T * G, heads, DIM]`. Up to two tokens of a request read its pages together.
 
     Grid: splits, tiles and groups. A long request is split further than a cluster could be, so `merge` follows.
@@ -80,7 +88,7 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
     size = min(spans.max_q_len, 2)
     tiles = live_tiles(spans, rows, PAGE, size)
     pairs = len(tiles.row) * groups
-    wave = 2 * mosaic.multiprocessors(interpret)
+    wave = 2 * multiprocessors
     # Several waves, so that one long request among short ones still fills the GPU.
     splits = max(min(8 * wave // pairs, wave // groups, spans.page_table.shape[1]), 2)
     lengths = jnp.where(tiles.live > 0, pl.cdiv(tiles.position + tiles.live, PAGE), 0)
@@ -106,9 +114,10 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, interpret: 
         name="msa_dense_decode",
         grid={"split": splits, "tile": len(tiles.row), "group": groups},
         out_type=stream_mgpu.results(len(q) * splits, heads, cache),
-        scratch={"smem": stream_mgpu.buffers(cache, size * heads, splits * pairs, interpret=interpret)},
+        scratch={"smem": stream_mgpu.buffers(cache, size * heads, splits * pairs, multiprocessors)},
         reduces_across_warps=True,
         interpret=interpret,
     )(stream_mgpu.pools(q, cache, spans), jnp.stack([lengths, shares, *tiles], axis=1))
     counts = rows_from_tiles(jnp.repeat(pl.cdiv(lengths, shares)[:, None], size, axis=1), tiles, rows, 0)
-    return merge(Softmax(out.view(jnp.bfloat16), log_sums), jnp.repeat(counts, groups), interpret=interpret)
+    partials = Softmax(out.view(jnp.bfloat16), log_sums)
+    return merge(partials, jnp.repeat(counts, groups), multiprocessors=multiprocessors, interpret=interpret)

@@ -23,13 +23,13 @@ from pallas_kernels.mosaic import DIM, PAGE, WGMMA, Ref
 HALF = PAGE // 2
 
 
-def ballast(blocks: int, *, interpret: bool) -> list:
+def ballast(blocks: int, multiprocessors: int) -> list:
     """Unused shared memory that keeps a multiprocessor to three CUDA blocks, if a grid's last wave is fuller that way.
 
     A thin last wave is slow, since its few cannot keep memory busy. A grid of one wave is left alone.
     """
     # The CUDA blocks that a multiprocessor has room for, over all the waves that the grid needs.
-    three, four = (n * pl.cdiv(blocks, n * mosaic.multiprocessors(interpret)) for n in (3, 4))
+    three, four = (n * pl.cdiv(blocks, n * multiprocessors) for n in (3, 4))
     return [plgpu.SMEM((16 * 1024,), jnp.uint8)] if 4 < three < four else []
 
 

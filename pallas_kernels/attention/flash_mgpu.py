@@ -57,6 +57,7 @@ def attend(
     others: Softmax | None = None,
     *,
     scale: float,
+    multiprocessors: int,
     interpret: bool,
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]`, over each tile's union, or with no `unions` over all blocks.
@@ -75,7 +76,7 @@ def attend(
     tiles, size = cut(q, cache, spans)
     num_tiles = stride = len(tiles.row)
     if unions is not None:
-        stride = min(stride, pl.cdiv(4 * mosaic.multiprocessors(interpret), groups))
+        stride = min(stride, pl.cdiv(4 * multiprocessors, groups))
 
     def kernel(*arguments: Ref, **scratch: Ref) -> None:
         refs = _Refs(*arguments, **scratch)

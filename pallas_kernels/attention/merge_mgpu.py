@@ -47,7 +47,9 @@ class Sum(NamedTuple):
         return Softmax(normalise(self.out, self.total, 0, layout=layout), self.top + jnp.log2(self.total))
 
 
-def merge(partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, interpret: bool) -> Softmax:
+def merge(
+    partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, multiprocessors: int, interpret: bool
+) -> Softmax:
     """Merge the first `counts` parts of each pair. No part gives zeros, and a count of -1 leaves the pair unwritten.
 
     Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
@@ -58,8 +60,8 @@ def merge(partials: Softmax, counts: jax.Array, places: jax.Array | None = None,
     pairs, all_heads = len(counts), partials.out.shape[1]
     parts = len(partials.out if places is None else places) // pairs
     batch = min(parts, BATCH)
-    heads = all_heads if pairs > 2 * mosaic.multiprocessors(interpret) else 4
-    run = min(pl.cdiv(pairs, 32 * mosaic.multiprocessors(interpret)), LONGEST_RUN)
+    heads = all_heads if pairs > 2 * multiprocessors else 4
+    run = min(pl.cdiv(pairs, 32 * multiprocessors), LONGEST_RUN)
     layout = mosaic.row_layout(heads, vector=min(heads, 8))
 
     def merge_pair(

@@ -6,6 +6,7 @@ kernels are launched and each passes over the other's tiles. A `lax.cond` would 
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +27,18 @@ MOSTLY_SCATTERED = 0.92
 
 
 def sparse(
-    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sorting: float | None, scale: float, interpret: bool
+    q: jax.Array,
+    cache: Cache,
+    blocks: jax.Array,
+    spans: Spans,
+    *,
+    sorting: float | None,
+    scale: float,
+    multiprocessors: int,
+    interpret: bool,
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]`. `sorting` is `policy.sorting_cost`: with None, every tile walks its union."""
+    settings: dict[str, Any] = {"scale": scale, "multiprocessors": multiprocessors, "interpret": interpret}
     rows, groups, top_k = blocks.shape
     tiles, size = flash_mgpu.cut(q, cache, spans)
     tile_cost = math.inf if sorting is None else sorting * size * top_k
@@ -41,15 +51,15 @@ def sparse(
         interpret=interpret,
     )
     if sorting is None:
-        return flash_mgpu.attend(q, cache, spans, unions, scale=scale, interpret=interpret)
+        return flash_mgpu.attend(q, cache, spans, unions, **settings)
 
     lists = len(tiles.row) * groups
     by_page = scattered(unions.costs[:lists] / tile_cost, fill=jnp.repeat(tiles.live, groups) / size)
     tile_of_row, _ = places_in_tiles(tiles, rows)
     united = ~by_page.reshape(-1, groups)[tile_of_row] & (tile_of_row >= 0)[:, None]
-    others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, scale=scale, interpret=interpret)
+    others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, **settings)
     unions = unions._replace(lengths=jnp.where(by_page, -1, unions.lengths[:lists]))
-    return flash_mgpu.attend(q, cache, spans, unions, others, scale=scale, interpret=interpret)
+    return flash_mgpu.attend(q, cache, spans, unions, others, **settings)
 
 
 def scattered(costs: jax.Array, fill: jax.Array) -> jax.Array:

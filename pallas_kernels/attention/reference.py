@@ -19,19 +19,21 @@ type _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 """An unfinished softmax: the largest logit, the sum of weights, and the weighted sum of values."""
 
 
-@functools.partial(jax.jit, static_argnames="scale")
-def attention(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, *, scale: float) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("scale", "platform"))
+def attention(
+    q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, *, scale: float, platform: str
+) -> jax.Array:
     """Causal attention over the listed `blocks`, or over all if they are None."""
     grouped = q.reshape(len(q), cache.num_kv_heads, -1, cache.head_dim)
     # A gather moves each row's pages for that row alone. Up to about 16 times the work, shared products are faster.
     if blocks is not None and (spans.max_q_len <= 32 or spans.page_table.shape[1] > 16 * blocks.shape[2]):
-        out = _gather(grouped, cache, blocks, spans, scale * cache.k_scale)
+        out = _gather(grouped, cache, blocks, spans, scale * cache.k_scale, platform)
     else:
-        out = _sweep(grouped, cache, blocks, spans, scale * cache.k_scale)
+        out = _sweep(grouped, cache, blocks, spans, scale * cache.k_scale, platform)
     return out.reshape(q.shape)
 
 
-def _gather(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, scale: float) -> jax.Array:
+def _gather(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, scale: float, platform: str) -> jax.Array:
     """Each row and group fetches the pages that it chose."""
     groups, page_size = cache.num_kv_heads, cache.page_size
 
@@ -41,17 +43,19 @@ def _gather(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, scale: 
         visible = (chosen[:, None] & (blocks[:, None] * page_size + jnp.arange(page_size) <= position)).ravel()
         k, v = (_hide(take_pages(pool, pages, group), visible) for pool in (cache._k, cache._v))
         q = jnp.where(position >= 0, q, 0)
-        return _finish(_extend(_start(q), q, k, v, visible, scale), cache.v_scale).astype(q.dtype)
+        return _finish(_extend(_start(q), q, k, v, visible, scale, platform), cache.v_scale).astype(q.dtype)
 
     @jax.checkpoint
     def attend_row(row: tuple[jax.Array, ...]) -> jax.Array:
         return jax.vmap(attend, (0, 0, 0, None, None))(row[0], row[1], jnp.arange(groups), row[2], row[3])
 
-    batch = 1 if jax.default_backend() == "cpu" else max(256 // groups, 1)
+    batch = 1 if platform == "cpu" else max(256 // groups, 1)
     return lax.map(attend_row, (q, blocks, *live_rows(spans, len(q), page_size)), batch_size=min(batch, len(q)))
 
 
-def _sweep(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, scale: float) -> jax.Array:
+def _sweep(
+    q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, scale: float, platform: str
+) -> jax.Array:
     """Each tile of rows passes over its request's pages, a few at a time, under a mask."""
     num_rows, groups, heads, dim = q.shape
     size, page_size, width = min(_TILE, spans.max_q_len), cache.page_size, spans.page_table.shape[1]
@@ -73,7 +77,7 @@ def _sweep(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, s
             if blocks is not None:
                 visible &= jnp.repeat((blocks.swapaxes(0, 1)[..., None] == block).any(axis=2), page_size, axis=-1)
             k, v = (_hide(take_pages(pool, pages).swapaxes(0, 1), stored) for pool in (cache._k, cache._v))
-            return _extend(state, q, k, v, jnp.repeat(visible, heads, axis=1), scale)
+            return _extend(state, q, k, v, jnp.repeat(visible, heads, axis=1), scale, platform)
 
         @jax.checkpoint
         def visit_if_live(state: _Softmax, first: jax.Array) -> tuple[_Softmax, None]:
@@ -98,12 +102,14 @@ def _start(q: jax.Array) -> _Softmax:
     return zero + _LOWEST, zero, jnp.zeros(q.shape, jnp.float32)
 
 
-def _extend(state: _Softmax, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: float) -> _Softmax:
+def _extend(
+    state: _Softmax, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: float, platform: str
+) -> _Softmax:
     top, total, values = state
-    logits = jnp.where(visible, product("...qd,...kd->...qk", q, k) * scale, _LOWEST)
+    logits = jnp.where(visible, product("...qd,...kd->...qk", q, k, platform) * scale, _LOWEST)
     new_top = lax.stop_gradient(jnp.maximum(top, logits.max(axis=-1, keepdims=True)))
     weights, decay = jnp.where(visible, jnp.exp(logits - new_top), 0), jnp.exp(top - new_top)
-    values = values * decay + product("...qk,...kd->...qd", weights.astype(q.dtype), v)
+    values = values * decay + product("...qk,...kd->...qd", weights.astype(q.dtype), v, platform)
     return new_top, total * decay + weights.sum(axis=-1, keepdims=True), values
 
 

@@ -40,7 +40,15 @@ class Tile(NamedTuple):
 
 
 def attend(
-    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, skip: jax.Array, scale: float, interpret: bool
+    q: jax.Array,
+    cache: Cache,
+    blocks: jax.Array,
+    spans: Spans,
+    *,
+    skip: jax.Array,
+    scale: float,
+    multiprocessors: int,
+    interpret: bool,
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]`. Where `skip`, `[T, G]`, is set, the result is left unwritten."""
     (rows, groups, top_k), heads = blocks.shape, q.shape[1]
@@ -58,7 +66,7 @@ def attend(
         out, log_sums, places = _attend(q.reshape(-1, heads, DIM), cache, keys, choices, top_k, scale, interpret)
         partials = Softmax(out.reshape(-1, heads, DIM), log_sums.reshape(-1, heads))
         counts = least_count + used.sum(axis=-1, dtype=jnp.int32)
-        return merge(partials, counts.ravel(), places, interpret=interpret)
+        return merge(partials, counts.ravel(), places, multiprocessors=multiprocessors, interpret=interpret)
 
     blocks = jnp.where(skip[..., None], -1, blocks)
     inputs = q.reshape(rows, groups, heads, DIM), blocks, request, position, jnp.where(skip, -1, 0)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from pallas_kernels import triton_launch
 from pallas_kernels.cache import FP8, Cache
-from pallas_kernels.mosaic import LOG2_E, multiprocessors
+from pallas_kernels.mosaic import LOG2_E
 from pallas_kernels.spans import Spans
 from pallas_kernels.triton_device import load_spans, locate, pick, widen
 
@@ -28,20 +28,22 @@ class Schedule(NamedTuple):
     stages: int
 
 
-def schedule(pairs: int, top_k: int, fp8: bool) -> Schedule:
+def schedule(pairs: int, top_k: int, fp8: bool, multiprocessors: int) -> Schedule:
     """For `pairs` rows times groups. Every choice fits the 99 KiB of shared memory of an L4."""
     splits = 1
-    while splits < top_k and splits * pairs <= multiprocessors():
+    while splits < top_k and splits * pairs <= multiprocessors:
         splits *= 2
     # A live row may take its share of a bucket that is a quarter full. A grid of several waves has enough work even
     # then, and its rows stay whole, which spares it the merge.
-    parts = 1 if pairs > 2 * multiprocessors() else triton.next_power_of_2(min(4 * splits, top_k))
+    parts = 1 if pairs > 2 * multiprocessors else triton.next_power_of_2(min(4 * splits, top_k))
     return Schedule(splits, parts, 128 if fp8 else 64, 4, 3)
 
 
-@functools.partial(jax.jit, static_argnames="scale")
-def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float) -> jax.Array:
-    """`[T, H, D]` over int32 `blocks` `[T, G, k]` -> `[T, H, D]`. `triton_launch.attention_objection` has the limits.
+@functools.partial(jax.jit, static_argnames=("scale", "multiprocessors", "has_e4m3"))
+def attention(
+    q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, scale: float, multiprocessors: int, has_e4m3: bool
+) -> jax.Array:
+    """`[T, H, D]` over int32 `blocks` `[T, G, k]` -> `[T, H, D]`. `triton_launch.attention_unsupported` has the limits.
 
     The grid is `(T, G, splits)`. A program takes one row's heads of one group past its share of the chosen pages, with
     an online softmax. Rows vary fastest, so the programs that run together read one group's pages, and in prefill
@@ -50,16 +52,16 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
     """
     (rows, groups, top_k), (requests, width) = blocks.shape, spans.page_table.shape
     heads, dim = q.shape[1] // groups, q.shape[2]
-    plan = schedule(rows * groups, top_k, cache.kv_dtype == FP8)
-    parts = (rows * groups * heads, plan.parts)
+    config = schedule(rows * groups, top_k, cache.kv_dtype == FP8, multiprocessors)
+    parts = (rows * groups * heads, config.parts)
     out, log_totals = triton_launch.launch(
         msa_sparse_attention,
-        *(q, triton_launch.operand(cache._k), triton_launch.operand(cache._v), blocks),
+        *(q, triton_launch.operand(cache._k, has_e4m3), triton_launch.operand(cache._v, has_e4m3), blocks),
         *(spans.page_table, spans.q_lens, spans.kv_lens),
         *(requests, rows, spans.max_q_len, width, cache.num_pages),
-        grid=(rows, groups, plan.splits),
+        grid=(rows, groups, config.splits),
         out=(
-            jax.ShapeDtypeStruct((*parts, dim), q.dtype if plan.parts == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((*parts, dim), q.dtype if config.parts == 1 else jnp.float32),
             jax.ShapeDtypeStruct(parts, jnp.float32),
         ),
         REQUESTS=max(triton.next_power_of_2(requests), 32),
@@ -70,17 +72,17 @@ def attention(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, *, sc
         PAGE=cache.page_size,
         TOP_K=top_k,
         SLOTS=max(triton.next_power_of_2(top_k), 32),
-        SPLITS=plan.splits,
-        PARTS=plan.parts,
-        KEYS=min(plan.keys, cache.page_size),
+        SPLITS=config.splits,
+        PARTS=config.parts,
+        KEYS=min(config.keys, cache.page_size),
         LOGIT_SCALE=scale * cache.k_scale * LOG2_E,
         V_SCALE=cache.v_scale,
-        num_warps=plan.warps,
-        num_stages=plan.stages,
+        num_warps=config.warps,
+        num_stages=config.stages,
     )
-    if plan.parts > 1:
+    if config.parts > 1:
         merged = jax.ShapeDtypeStruct(q.shape, q.dtype)
-        sizes = {"PARTS": plan.parts, "DIM": dim, "num_warps": 1, "num_stages": 1}
+        sizes = {"PARTS": config.parts, "DIM": dim, "num_warps": 1, "num_stages": 1}
         out = triton_launch.launch(msa_merge, out, log_totals, grid=parts[:1], out=merged, **sizes)
     return out.reshape(q.shape)
 

@@ -62,7 +62,7 @@ def pools(q: jax.Array, cache: Cache, spans: Spans) -> Pools:
     return Pools(q, cache._k, e4m3.in_pairs(cache._v) if cache.kv_dtype == FP8 else cache._v, spans.page_table)
 
 
-def buffers(cache: Cache, columns: int, grid_size: int, *, interpret: bool) -> Any:
+def buffers(cache: Cache, columns: int, grid_size: int, multiprocessors: int) -> Any:
     """For `columns` heads in all, in a grid of `grid_size` CUDA blocks."""
     dtype, fp8 = steps.value_dtype(cache.kv_dtype), cache.kv_dtype == FP8
     return Buffers(
@@ -73,7 +73,7 @@ def buffers(cache: Cache, columns: int, grid_size: int, *, interpret: bool) -> A
         v=mosaic.operand((PAGE, DIM // 2), jnp.uint16) if fp8 else mosaic.operand((PAGE, DIM), dtype),
         k_ready=plgpu.Barrier(),
         v_ready=plgpu.Barrier(),
-        ballast=e4m3.ballast(grid_size, interpret=interpret) if fp8 else [],
+        ballast=e4m3.ballast(grid_size, multiprocessors) if fp8 else [],
     )
 
 

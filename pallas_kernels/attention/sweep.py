@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import mosaic, timing, triton_launch
+from pallas_kernels import dispatch, timing, triton_launch, tuning
 from pallas_kernels.attention import attend_mgpu, policy, sparse_attention
-from pallas_kernels.attention.policy import LONGEST_DECODE, TUNED_TOP_K, Ladder
+from pallas_kernels.attention.policy import LONGEST_DECODE
 from pallas_kernels.cache import FP8, Cache, init_cache
 from pallas_kernels.mosaic import DIM, PAGE
+from pallas_kernels.options import Device, Options
 from pallas_kernels.spans import Spans
+from pallas_kernels.tuning import TUNED_TOP_K, Ladder
 
 GEOMETRIES = ((64, 4), (32, 2), (16, 1), (8, 1))
 """Heads and groups: all of M3's, and a device's share on a mesh of 2, 4 or 8."""
@@ -80,23 +82,29 @@ def shapes() -> dict[Shape, list[Point]]:
 
 def candidates(shape: Shape) -> list[int]:
     """The splits that give each multiprocessor from about one CUDA block to four, or else the nearest two."""
-    count, pairs = mosaic.multiprocessors(), shape.groups * shape.tokens
-    options = [splits for splits in (1, 2, 3, 4, 6, 8, 16) if 0.9 * count <= splits * pairs <= 4 * count]
-    if len(options) < 2:
-        options = [1, 2] if pairs > count else [8, 16]
-    return options + [TRITON] * triton_launch.launches_in_graphs()
+    options = Options.of("mosaic")
+    count, pairs = options.multiprocessors, shape.groups * shape.tokens
+    worth_timing = [splits for splits in (1, 2, 3, 4, 6, 8, 16) if 0.9 * count <= splits * pairs <= 4 * count]
+    if len(worth_timing) < 2:
+        worth_timing = [1, 2] if pairs > count else [8, 16]
+    if not dispatch.triton_unavailable(options) and triton_launch.launches_in_graphs():
+        worth_timing.append(TRITON)
+    return worth_timing
 
 
 def compile_shape(shape: Shape) -> dict[int, Any]:
     """For each candidate, a program that attends once for each of several page tables."""
+    multiprocessors = Options.of("mosaic").multiprocessors
 
     def attend(splits: int, shared: tuple, tables: list[jax.Array]) -> list[jax.Array]:
         q, cache, blocks, q_lens, kv_lens = shared
         all_spans = [Spans(table, q_lens, kv_lens, min(len(q), LONGEST_DECODE)) for table in tables]
         if splits == TRITON:
             return [sparse_attention(q, cache, blocks, spans, backend="triton") for spans in all_spans]
-        options: dict[str, Any] = {"scale": DIM**-0.5, "splits": splits, "interpret": False}
-        return [attend_mgpu.attention(q, cache, blocks, spans, **options) for spans in all_spans]
+        kernel = functools.partial(
+            attend_mgpu.attention, splits=splits, multiprocessors=multiprocessors, interpret=False
+        )
+        return [kernel(q, cache, blocks, spans, scale=DIM**-0.5) for spans in all_spans]
 
     cache = _cache_shape(shape.groups)
     timing.normal.lower(0, cache._k.shape, FP8).compile()
@@ -127,7 +135,8 @@ def fit(times: Times) -> dict[str, Ladder]:
     ladders: dict[str, Ladder] = {}
     fitted = [point for point in times if point.q_len in FITTED_Q_LENS]
     for geometry in sorted({point.geometry for point in fitted}):
-        ladder, start = ladders.setdefault(geometry, []), 0
+        ladder: list[tuple[int, int]] = []
+        start = 0
         for rows in sorted({point.rows for point in fitted if point.geometry == geometry}):
             alike = [times[point] for point in fitted if (point.geometry, point.rows) == (geometry, rows)]
             means = {s: statistics.geometric_mean(t[s] for t in alike) for s in alike[0] if s != TRITON}
@@ -135,6 +144,7 @@ def fit(times: Times) -> dict[str, Ladder]:
             if not ladder or ladder[-1][1] != best:
                 ladder.append((start, best))
             start = rows + 1  # fewer rows never need more waves, so a choice also serves the gap below it
+        ladders[geometry] = tuple(ladder)
     return ladders
 
 
@@ -150,17 +160,17 @@ def losses(times: Times, ladders: dict[str, Ladder]) -> dict[Point, float]:
 
 def save(ladders: dict[str, Ladder], times: Times) -> None:
     """Add this GPU's ladders to the user's table, and keep the times beside it."""
-    path = policy.table_path()
-    devices = policy.read_table(path) | {jax.devices()[0].device_kind: ladders}
+    path = tuning.table_path()
+    devices = tuning.read_table(path) | {Device.default().kind: ladders}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_times(path.with_name("sweep.json"), times)
     draft = path.with_suffix(".tmp")
     try:
-        draft.write_text(json.dumps({"format_version": policy.FORMAT_VERSION, "devices": devices}) + "\n")
+        draft.write_text(json.dumps({"format_version": tuning.FORMAT_VERSION, "devices": devices}) + "\n")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    policy.measured.cache_clear()
+    tuning.measured.cache_clear()
 
 
 def write_times(path: Path, times: Times) -> None:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array, check_at_least
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.experts import grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.gradients import differentiable
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.products import check_weight
 from pallas_kernels.products.quantized import Weight
 
@@ -29,7 +29,7 @@ def expert_mlp(
     total_experts: int | None = None,
     alpha: float = 1.702,
     limit: float = 7.0,
-    backend: Backend = "auto",
+    backend: BackendLike = "auto",
 ) -> jax.Array:
     """The weighted sum of each token's experts: `[T, hidden]` -> `[T, hidden]`.
 
@@ -56,16 +56,23 @@ def expert_mlp(
     total_experts = down.shape[0] if total_experts is None else total_experts
     check_at_least(op, down.shape[0], total_experts=total_experts)
     arguments = x, expert_ids, weights, gate_up, down, live
-    chosen = dispatch.choose(op, backend, grouped_mgpu.objection(x, gate_up, down))
-    if chosen == "reference":
-        return reference.expert_mlp(*arguments, shared, alpha=alpha, limit=limit)
-    kernel = functools.partial(grouped_mgpu.expert_mlp, total_experts=total_experts, interpret=chosen == "interpret")
-    run = differentiable(kernel, reference.expert_mlp, alpha=alpha, limit=limit)
+    options = Options.of(backend)
+    definition = functools.partial(reference.expert_mlp, platform=options.platform)
+    if dispatch.choose(op, options, grouped_mgpu.unsupported(x, gate_up, down)) == "reference":
+        return definition(*arguments, shared, alpha=alpha, limit=limit)
+    kernel = functools.partial(
+        grouped_mgpu.expert_mlp,
+        total_experts=total_experts,
+        multiprocessors=options.multiprocessors,
+        interpret=options.interpret,
+    )
+    run = differentiable(kernel, definition, alpha=alpha, limit=limit)
     if shared is None or grouped_mgpu.can_join((gate_up, down), shared):
         return run(*arguments, shared)
     to_first, ones = jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1))
-    backend = "reference" if grouped_mgpu.objection(x, *shared) else backend
+    if grouped_mgpu.unsupported(x, *shared):
+        options = options.with_backend("reference")
     alone = expert_mlp(
-        x, to_first, ones, shared[0][None], shared[1][None], live, alpha=alpha, limit=limit, backend=backend
+        x, to_first, ones, shared[0][None], shared[1][None], live, alpha=alpha, limit=limit, backend=options
     )
     return run(*arguments, None) + alone

@@ -22,10 +22,10 @@ from pallas_kernels.products.quantized import Quantized, Weight
 from pallas_kernels.products.tiling import Tiling
 
 
-def objection(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
+def unsupported(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
     if x.shape[1] % LANES:
         return f"hidden is {x.shape[1]}, and the kernel needs a multiple of {LANES}"
-    return product.objection(x, [gate_up, down])
+    return product.unsupported(x, [gate_up, down])
 
 
 def can_join(routed: Sequence[Weight], shared: Sequence[Weight]) -> bool:
@@ -37,7 +37,7 @@ def can_join(routed: Sequence[Weight], shared: Sequence[Weight]) -> bool:
     return [*map(kind, routed)] == [*map(kind, shared)]
 
 
-@functools.partial(jax.jit, static_argnames=("total_experts", "alpha", "limit", "interpret"))
+@functools.partial(jax.jit, static_argnames=("total_experts", "alpha", "limit", "multiprocessors", "interpret"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
@@ -50,6 +50,7 @@ def expert_mlp(
     total_experts: int,
     alpha: float,
     limit: float,
+    multiprocessors: int,
     interpret: bool,
 ) -> jax.Array:
     (tokens, k), num_experts = expert_ids.shape, down.shape[0]
@@ -70,7 +71,7 @@ def expert_mlp(
             patch_bytes=patch_bytes(matrices),
             gated=activation is not None,
             ragged=True,
-            multiprocessors=mosaic.multiprocessors(interpret),
+            multiprocessors=multiprocessors,
         )
         return grouped_product(rows, matrices, routes, tiles, tiling, activation, interpret=interpret)
 

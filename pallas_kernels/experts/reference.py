@@ -18,7 +18,7 @@ def swiglu(gate: jax.Array, up: jax.Array, alpha: float = 1.702, limit: float = 
     return (jnp.clip(up, -limit, limit) + 1) * gate * jax.nn.sigmoid(alpha * gate)
 
 
-@functools.partial(jax.jit, static_argnames=("alpha", "limit"))
+@functools.partial(jax.jit, static_argnames=("alpha", "limit", "platform"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
@@ -30,19 +30,20 @@ def expert_mlp(
     *,
     alpha: float,
     limit: float,
+    platform: str,
 ) -> jax.Array:
     """In tiles of one expert's tokens; `lax.ragged_dot` would pass every token through every expert."""
     share, batch = expert_ids.size // down.shape[0], None
     size = min(max(share, 8), 256)
-    if jax.default_backend() != "cpu":
+    if platform != "cpu":
         # A GPU waits for the host at each turn of the loop, so it takes larger tiles, and small experts together.
         size, batch = max(size, share // 2), 2**24 // math.prod(down.shape[1:]) or None
     routes = route(expert_ids, live, down.shape[0], size)
 
     def mlp(tokens: jax.Array, gate_up: Weight, down: Weight) -> jax.Array:
-        gate, up = jnp.split(product("td,fd->tf", tokens, widened(gate_up, x.dtype)), 2, axis=-1)
+        gate, up = jnp.split(product("td,fd->tf", tokens, widened(gate_up, x.dtype), platform), 2, axis=-1)
         inner = swiglu(gate, up, alpha, limit).astype(x.dtype)
-        return product("tf,df->td", inner, widened(down, x.dtype)).astype(x.dtype)
+        return product("tf,df->td", inner, widened(down, x.dtype), platform).astype(x.dtype)
 
     @jax.checkpoint
     def mlp_if_used(tile: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:

@@ -9,10 +9,10 @@ import numpy as np
 from pallas_kernels import dispatch
 from pallas_kernels.cache import Cache
 from pallas_kernels.checks import check_array, check_at_least, check_type, checked_positive
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.front import fused_mgpu, reference
 from pallas_kernels.front.reference import Gains
 from pallas_kernels.gradients import differentiable
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.spans import Spans, checked_spans
 
 __all__ = ["Gains", "append", "rope_table", "rotate_and_append"]
@@ -41,7 +41,7 @@ def rope_table(positions: jax.Array, rotary_dim: int, theta: float, *, slowdown:
 
 
 def append(
-    cache: Cache, k: jax.Array, v: jax.Array, index_k: jax.Array | None, spans: Spans, *, backend: Backend = "auto"
+    cache: Cache, k: jax.Array, v: jax.Array, index_k: jax.Array | None, spans: Spans, *, backend: BackendLike = "auto"
 ) -> Cache:
     """Write the live rows of `k`, `v` `[T, G, D]` and `index_k` `[T, Di]`, rounded to the cache's dtypes.
 
@@ -54,10 +54,10 @@ def append(
     check_array(op, "v", v, k.shape)
     _check_index(op, "index_k", index_k, cache, (len(k),))
     spans = checked_spans(op, spans, len(k), cache.page_size)
-    backend = dispatch.choose(op, backend, fused_mgpu.objection(cache))
-    if backend == "reference":
+    options = Options.of(backend)
+    if dispatch.choose(op, options, fused_mgpu.unsupported(cache)) == "reference":
         return reference.append(cache, k, v, index_k, spans)
-    kernel = functools.partial(fused_mgpu.append, interpret=backend == "interpret")
+    kernel = functools.partial(fused_mgpu.append, interpret=options.interpret)
     return differentiable(kernel, reference.append)(cache, k, v, index_k, spans)
 
 
@@ -71,7 +71,7 @@ def rotate_and_append(
     gains: Gains = Gains(),  # noqa: B008
     gain_offset: float = 0.0,
     eps: float = 1e-6,
-    backend: Backend = "auto",
+    backend: BackendLike = "auto",
 ) -> tuple[jax.Array, jax.Array | None, Cache]:
     """Normalise and rotate the projected heads, `append` the keys and values, and return the queries.
 
@@ -105,10 +105,10 @@ def rotate_and_append(
             check_array(op, f"gains.{name}", gain, (cache.index_dim if "index" in name else cache.head_dim,))
     spans = checked_spans(op, spans, len(qkv), cache.page_size)
     arguments = cache, qkv, index_qk, spans, rope, gains
-    backend = dispatch.choose(op, backend, fused_mgpu.objection(cache, rope.shape[1]))
-    if backend == "reference":
+    options = Options.of(backend)
+    if dispatch.choose(op, options, fused_mgpu.unsupported(cache, rope.shape[1])) == "reference":
         return reference.rotate_and_append(*arguments, eps=eps, gain_offset=gain_offset)
-    kernel = functools.partial(fused_mgpu.rotate_and_append, interpret=backend == "interpret")
+    kernel = functools.partial(fused_mgpu.rotate_and_append, interpret=options.interpret)
     return differentiable(kernel, reference.rotate_and_append, eps=eps, gain_offset=gain_offset)(*arguments)
 
 

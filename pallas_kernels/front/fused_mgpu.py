@@ -22,7 +22,7 @@ SLAB = 32
 type Slabs = list[jax.Array]
 
 
-def objection(cache: Cache, rotary_dim: int = DIM) -> str | None:
+def unsupported(cache: Cache, rotary_dim: int = DIM) -> str | None:
     return needs(
         page_size=(cache.page_size, (PAGE,)),
         head_dim=(cache.head_dim, (DIM,)),

@@ -1,14 +1,16 @@
 """The indexer: score every block for each query and group, and keep the best."""
 
+import functools
+
 import jax
 from jax import lax
 
 from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.cache import Cache, index_pool, typed
 from pallas_kernels.checks import check_array, check_at_least
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.indexer import reference, select_mgpu
 from pallas_kernels.indexer.ranking import Quota
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.spans import Spans, checked_spans
 
 
@@ -20,7 +22,7 @@ def select_blocks(
     *,
     local_blocks: int = 1,
     init_blocks: int = 0,
-    backend: Backend = "auto",
+    backend: BackendLike = "auto",
 ) -> jax.Array:
     """The blocks that each row and group attends to: `[T, G, Di]` -> int32 `[T, G, top_k]`, rising, then -1.
 
@@ -34,24 +36,29 @@ def select_blocks(
         raise ValueError(f"{op}: local_blocks + init_blocks is {local_blocks + init_blocks}, above top_k, {top_k}")
     quota = Quota(int(top_k), int(local_blocks), int(init_blocks))
     index_q, pool, spans = _checked(op, index_q, cache, spans)
-    triton = triton_launch.select_objection(cache, top_k)
-    backend = dispatch.choose(op, backend, select_mgpu.objection(cache, quota), triton=triton)
-    if backend == "triton":
+    options, triton = Options.of(backend), triton_launch.select_unsupported(cache, top_k)
+    chosen = dispatch.choose(op, options, select_mgpu.unsupported(cache, quota), triton=triton)
+    if chosen == "reference":
+        return reference.select_blocks(index_q, pool, spans, quota=quota, platform=options.platform)
+    if chosen == "triton":
         from pallas_kernels.indexer import select_triton
 
-        return select_triton.select_blocks(index_q, typed(pool), spans, quota=quota)
-    if backend == "reference":
-        return reference.select_blocks(index_q, pool, spans, quota=quota)
-    return select_mgpu.select_blocks(index_q, typed(pool), spans, quota=quota, interpret=backend == "interpret")
+        kernel = functools.partial(select_triton.select_blocks, has_e4m3=options.device.has_e4m3)
+    else:
+        kernel = functools.partial(select_mgpu.select_blocks, interpret=options.interpret)
+    return kernel(index_q, typed(pool), spans, quota=quota, multiprocessors=options.multiprocessors)
 
 
-def block_scores(index_q: jax.Array, cache: Cache, spans: Spans) -> jax.Array:
+def block_scores(index_q: jax.Array, cache: Cache, spans: Spans, *, backend: BackendLike = "auto") -> jax.Array:
     """The largest product of each index query with a block's visible keys: `[T, G, Di]` -> float32 `[T, G, blocks]`.
 
     `index_q` is first rounded to the cache's index dtype. Future blocks, blocks whose page is outside the pool and
-    padding rows get -inf. This is the reference computation, for inspection: `select_blocks` does not need it.
+    padding rows get -inf. It is for inspection: `select_blocks` does not need it, and every back end runs the
+    reference.
     """
-    return reference.block_scores(*_checked("block_scores", index_q, cache, spans))
+    return reference.block_scores(
+        *_checked("block_scores", index_q, cache, spans), platform=Options.of(backend).platform
+    )
 
 
 def _checked(op: str, index_q: jax.Array, cache: Cache, spans: Spans) -> tuple[jax.Array, jax.Array, Spans]:

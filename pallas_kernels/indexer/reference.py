@@ -18,15 +18,15 @@ _TILE = 256
 _SCORES_PER_STEP = 2**20
 
 
-@jax.jit
-def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="platform")
+def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, *, platform: str) -> jax.Array:
     tiles, q = _tiled(index_q, pool, spans)
-    scores = lax.map(lambda args: _score_tile(args[0], args[1], pool, spans), (q, tiles))
+    scores = lax.map(lambda args: _score_tile(args[0], args[1], pool, spans, platform), (q, tiles))
     return rows_from_tiles(scores, tiles, len(index_q), -jnp.inf)
 
 
-@functools.partial(jax.jit, static_argnames="quota")
-def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("quota", "platform"))
+def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, platform: str) -> jax.Array:
     top_k, local_blocks, init_blocks = quota
     tiles, q = _tiled(index_q, pool, spans)
     width = spans.page_table.shape[1]
@@ -37,7 +37,7 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
         forced = (block < init_blocks) | (block > own - local_blocks)
         # Forced blocks must beat a score of +inf, so they are set aside and their places are kept from the ranking.
         places = top_k - (forced & (block <= own)).sum(axis=-1, keepdims=True)
-        keys = jnp.where(forced | (block > own), UNRANKED, ordered(_score_tile(q, tile, pool, spans)))
+        keys = jnp.where(forced | (block > own), UNRANKED, ordered(_score_tile(q, tile, pool, spans, platform)))
         best = lax.top_k(keys, min(top_k, width))[1]  # among equals, the lower id comes first
         best = jnp.where(jnp.arange(best.shape[-1]) < places, best, width)
         chosen = jnp.put_along_axis(jnp.broadcast_to(forced, keys.shape), best, True, -1, inplace=False, mode="drop")
@@ -57,7 +57,7 @@ def _tiled(index_q: jax.Array, pool: jax.Array, spans: Spans) -> tuple[Tiles, ja
     return tiles, tiles_from_rows(round_to(index_q, element_dtype(pool)), tiles, size)
 
 
-def _score_tile(q: jax.Array, tile: Tiles, pool: jax.Array, spans: Spans) -> jax.Array:
+def _score_tile(q: jax.Array, tile: Tiles, pool: jax.Array, spans: Spans, platform: str) -> jax.Array:
     """`[size, G, Di]` -> `[size, G, blocks]`."""
     (size, groups, _), page_size, width = q.shape, pool.shape[1], spans.page_table.shape[1]
     step = min(width, max(_SCORES_PER_STEP // (max(size * groups, 64) * page_size), 1))
@@ -68,7 +68,7 @@ def _score_tile(q: jax.Array, tile: Tiles, pool: jax.Array, spans: Spans) -> jax
         pages = lax.dynamic_slice(spans.page_table, (tile.request, first), (1, step))[0]
         key_position = (first + jnp.arange(step))[:, None] * page_size + jnp.arange(page_size)
         visible = (key_position <= position) & in_pool(pages, len(pool))[:, None]
-        products = jnp.where(visible, product("tgd,bkd->tgbk", q, take_pages(pool, pages)), -jnp.inf)
+        products = jnp.where(visible, product("tgd,bkd->tgbk", q, take_pages(pool, pages), platform), -jnp.inf)
         return lax.dynamic_update_slice_in_dim(scores, products.max(axis=-1), first, axis=2)
 
     steps = jnp.where(tile.live > 0, (tile.position + tile.live - 1) // (page_size * step) + 1, 0)

@@ -28,6 +28,7 @@ def block_scores(
     tile_rows: int,
     width: int,
     by_row: int | None,
+    multiprocessors: int,
     interpret: bool,
 ) -> jax.Array:
     """Score each tile's first `lengths` blocks: `[T, G, Di]` -> `[tiles, width, tile_rows]`, the rest unwritten.
@@ -44,7 +45,7 @@ def block_scores(
     slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
     resident = 2 if slices > 1 else 4 if pool.dtype == FP8 else 3  # CUDA blocks that fit a multiprocessor
     stages = 4 if slices > 1 and pool.dtype == FP8 else 2
-    wave = resident * mosaic.multiprocessors(interpret)
+    wave = resident * multiprocessors
     # Decode is bound by memory, and wants one wave. Prefill wants several, so that the last is a small part.
     decode = len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS
     most_pages = pl.cdiv(len(index_q) * groups, tile_rows) * page_table.shape[1]

@@ -9,7 +9,6 @@ import triton.language as tl
 
 from pallas_kernels import triton_launch
 from pallas_kernels.indexer.ranking import Quota
-from pallas_kernels.mosaic import multiprocessors
 from pallas_kernels.spans import Spans
 from pallas_kernels.triton_device import load_spans, pick, widen
 
@@ -31,7 +30,9 @@ def schedule(queries: int, page_bytes: int) -> Schedule:
     return Schedule(128, 16, 4, 5 if page_bytes <= 2**14 else 3)
 
 
-def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, quota: Quota) -> jax.Array:
+def block_scores(
+    index_q: jax.Array, pool: jax.Array, spans: Spans, quota: Quota, multiprocessors: int, has_e4m3: bool
+) -> jax.Array:
     """`[T, G, Di]` in the pool's dtype -> float32 `[T, G, blocks]`, written only where `quota` leaves a choice.
 
     A tile is a run of one request's rows, with all their groups, so a page is read once for all of them. A program
@@ -41,13 +42,13 @@ def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, quota: Quota
     """
     (rows, groups, dim), (num_pages, page_size, _) = index_q.shape, pool.shape
     requests, width = spans.page_table.shape
-    plan = schedule(spans.max_q_len * groups, page_size * dim * pool.dtype.itemsize)
-    tile_rows = min(plan.queries // groups, spans.max_q_len)
+    config = schedule(spans.max_q_len * groups, page_size * dim * pool.dtype.itemsize)
+    tile_rows = min(config.queries // groups, spans.max_q_len)
     tiles = min(rows, (rows + requests * (tile_rows - 1)) // tile_rows)
-    programs = min(plan.programs * multiprocessors(), tiles * width)
+    programs = min(config.programs * multiprocessors, tiles * width)
     return triton_launch.launch(
         msa_block_scores,
-        *map(triton_launch.operand, (index_q, pool)),
+        *(triton_launch.operand(x, has_e4m3) for x in (index_q, pool)),
         *(spans.page_table, spans.q_lens, spans.kv_lens),
         *(requests, rows, spans.max_q_len, width, num_pages, programs),
         grid=(programs + tiles,),  # a tile whose share rounds to nothing still gets one
@@ -57,12 +58,12 @@ def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, quota: Quota
         DIM=dim,
         PAGE=page_size,
         TILE_ROWS=tile_rows,
-        QUERIES=plan.queries,
+        QUERIES=config.queries,
         TOP_K=quota.top_k,
         LOCAL=quota.local_blocks,
         INIT=quota.init_blocks,
-        num_warps=plan.warps,
-        num_stages=plan.stages,
+        num_warps=config.warps,
+        num_stages=config.stages,
     )
 
 

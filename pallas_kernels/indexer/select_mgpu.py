@@ -18,7 +18,7 @@ FEW_ROWS = 2048
 """Up to this many rows and groups, `topk_many_mgpu` would leave most multiprocessors idle."""
 
 
-def objection(cache: Cache, quota: Quota) -> str | None:
+def unsupported(cache: Cache, quota: Quota) -> str | None:
     if not (quota.local_blocks >= 1 and quota.ranked >= 1 and quota.top_k <= 32):
         return f"the kernel needs a local block, a ranked block and a top_k of at most 32, not {quota}"
     return at_most(groups=(cache.num_kv_heads, 64)) or needs(
@@ -28,8 +28,10 @@ def objection(cache: Cache, quota: Quota) -> str | None:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("quota", "interpret"))
-def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, interpret: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("quota", "multiprocessors", "interpret"))
+def select_blocks(
+    index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, multiprocessors: int, interpret: bool
+) -> jax.Array:
     rows, groups, _ = index_q.shape
     blocks = spans.page_table.shape[1]
     few = rows * groups <= FEW_ROWS and blocks <= ROW_SIZES[-1]
@@ -44,7 +46,17 @@ def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Q
     if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
         index_q = round_to(index_q, pool.dtype)
     by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
-    sizes: dict = {"tile_rows": tile_rows, "width": width, "by_row": by_row if few else None}
-    scores = scores_mgpu.block_scores(index_q, pool, spans.page_table, tiles, lengths, **sizes, interpret=interpret)
+    scores = scores_mgpu.block_scores(
+        index_q,
+        pool,
+        spans.page_table,
+        tiles,
+        lengths,
+        tile_rows=tile_rows,
+        width=width,
+        by_row=by_row if few else None,
+        multiprocessors=multiprocessors,
+        interpret=interpret,
+    )
     top_k = topk_few_mgpu.top_k if few else topk_many_mgpu.top_k
     return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

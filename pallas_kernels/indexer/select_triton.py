@@ -22,16 +22,18 @@ NO_BLOCK = tl.constexpr(ranking.NO_BLOCK)
 CHUNK = 256
 
 
-@functools.partial(jax.jit, static_argnames="quota")
-def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota) -> jax.Array:
-    """`[T, G, Di]` -> int32 `[T, G, top_k]`, in two launches. `triton_launch.select_objection` has the limits.
+@functools.partial(jax.jit, static_argnames=("quota", "multiprocessors", "has_e4m3"))
+def select_blocks(
+    index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, multiprocessors: int, has_e4m3: bool
+) -> jax.Array:
+    """`[T, G, Di]` -> int32 `[T, G, top_k]`, in two launches. `triton_launch.select_unsupported` has the limits.
 
     The top-k's grid is `(T * G,)`. A program keeps the best blocks so far in registers, and reads its row's live scores
     a chunk at a time. While the chunk's best beats the worst that is kept, it takes that one's place. Few do after the
     first chunk, so this is less work than sorting, and never more than `top_k` rounds a chunk.
     """
     (rows, groups, _), (requests, width) = index_q.shape, spans.page_table.shape
-    scores = block_scores(round_to(index_q, pool.dtype), pool, spans, quota)
+    scores = block_scores(round_to(index_q, pool.dtype), pool, spans, quota, multiprocessors, has_e4m3)
     return triton_launch.launch(
         msa_top_k,
         *(scores, spans.q_lens, spans.kv_lens),

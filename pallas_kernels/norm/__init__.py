@@ -6,21 +6,23 @@ import jax
 
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.norm import fused_mgpu, reference
+from pallas_kernels.options import BackendLike, Options
 
 
 def add_and_norm(
-    x: jax.Array, update: jax.Array, weight: jax.Array, *, offset: float, eps: float, backend: Backend = "auto"
+    x: jax.Array, update: jax.Array, weight: jax.Array, *, offset: float, eps: float, backend: BackendLike = "auto"
 ) -> tuple[jax.Array, jax.Array]:
     """`x + update`, both `[T, hidden]`, and that sum's RMS norm times `offset + weight`."""
     op = "add_and_norm"
     check_array(op, "x", x, ("T", "hidden"))
     check_array(op, "update", update, x.shape)
     check_array(op, "weight", weight, x.shape[1:])
-    backend = dispatch.choose_if_able(op, backend, fused_mgpu.objection(x, update))
-    if backend == "reference":
+    options = Options.of(backend)
+    if dispatch.choose_if_able(op, options, fused_mgpu.unsupported(x, update)) == "reference":
         return reference.add_and_norm(x, update, weight, offset=offset, eps=eps)
-    kernel = functools.partial(fused_mgpu.add_and_norm, interpret=backend == "interpret")
+    kernel = functools.partial(
+        fused_mgpu.add_and_norm, multiprocessors=options.multiprocessors, interpret=options.interpret
+    )
     return differentiable(kernel, reference.add_and_norm, offset=offset, eps=eps)(x, update, weight)

@@ -17,15 +17,22 @@ SHORTEST_PART = 8 * LANES
 """One load of 16 bytes for each lane."""
 
 
-def objection(x: jax.Array, update: jax.Array) -> str | None:
+def unsupported(x: jax.Array, update: jax.Array) -> str | None:
     if x.shape[1] % LANES:
         return f"hidden is {x.shape[1]}, and the kernel needs a multiple of {LANES}"
     return needs(dtype=(x.dtype, (BF16,)), update_dtype=(update.dtype, (BF16,))) or at_most(hidden=(x.shape[1], 16384))
 
 
-@functools.partial(jax.jit, static_argnames=("offset", "eps", "interpret"))
+@functools.partial(jax.jit, static_argnames=("offset", "eps", "multiprocessors", "interpret"))
 def add_and_norm(
-    x: jax.Array, update: jax.Array, weight: jax.Array, *, offset: float, eps: float, interpret: bool
+    x: jax.Array,
+    update: jax.Array,
+    weight: jax.Array,
+    *,
+    offset: float,
+    eps: float,
+    multiprocessors: int,
+    interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """`[T, hidden]` twice and `[hidden]` -> `[T, hidden]` twice.
 
@@ -33,7 +40,7 @@ def add_and_norm(
     move a whole row, so with few rows several each read all of the sum, but read the weight and write for only a part.
     """
     rows, hidden = x.shape
-    most_parts = min(hidden // SHORTEST_PART, mosaic.multiprocessors(interpret) // rows)
+    most_parts = min(hidden // SHORTEST_PART, multiprocessors // rows)
     parts = max((n for n in range(2, most_parts + 1) if hidden % (n * LANES) == 0), default=1)
     width = hidden // parts
     layout = mosaic.wide_layout(width)

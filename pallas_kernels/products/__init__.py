@@ -8,29 +8,32 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.products import linear_mgpu, product_mgpu, reference
 from pallas_kernels.products.packed import Packed
 from pallas_kernels.products.quantized import Quantized, Weight, check_parts
 
 
-def linear(x: jax.Array, weight: Weight, *, backend: Backend = "auto") -> jax.Array:
+def linear(x: jax.Array, weight: Weight, *, backend: BackendLike = "auto") -> jax.Array:
     """`x @ weight.T`: `[T, in]` and `[out, in]` -> `[T, out]`. A `Quantized` weight is widened inside the kernel."""
     return linears(x, [weight], backend=backend)[0]
 
 
-def linears(x: jax.Array, weights: Sequence[Weight], *, backend: Backend = "auto") -> list[jax.Array]:
+def linears(x: jax.Array, weights: Sequence[Weight], *, backend: BackendLike = "auto") -> list[jax.Array]:
     """`linear` with each of `weights`. The kernel does them all in one launch, so either all or none are quantized."""
     op = "linear"
     check_array(op, "x", x, ("T", "in"))
     for weight in weights:
         check_weight(op, "weight", weight, ("out", x.shape[1]))
-    backend = dispatch.choose(op, backend, product_mgpu.objection(x, weights))
-    if backend == "reference":
-        return reference.linears(x, weights)
-    kernel = functools.partial(linear_mgpu.linears, interpret=backend == "interpret")
-    return differentiable(kernel, reference.linears)(x, weights)
+    options = Options.of(backend)
+    definition = functools.partial(reference.linears, platform=options.platform)
+    if dispatch.choose(op, options, product_mgpu.unsupported(x, weights)) == "reference":
+        return definition(x, weights)
+    kernel = functools.partial(
+        linear_mgpu.linears, multiprocessors=options.multiprocessors, interpret=options.interpret
+    )
+    return differentiable(kernel, definition)(x, weights)
 
 
 def check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:

@@ -23,8 +23,8 @@ WIDEN_FROM = 512
 """From this many tokens on, it is faster to widen a weight once and leave the product to cuBLAS."""
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
-def linears(x: jax.Array, weights: Sequence[Weight], *, interpret: bool) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnames=("multiprocessors", "interpret"))
+def linears(x: jax.Array, weights: Sequence[Weight], *, multiprocessors: int, interpret: bool) -> list[jax.Array]:
     plain = [weight for weight in weights if isinstance(weight, Quantized) and weight.row_scales is None]
     if len(x) >= WIDEN_FROM and len(plain) == len(weights):
         return [jnp.einsum("ti,oi->to", x, widened(pack(weight), interpret=interpret)) for weight in plain]
@@ -35,7 +35,7 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, interpret: bool) -> list
         rows=[matrix.rows for matrix in matrices],
         columns=x.shape[1],
         patch_bytes=patch_bytes(matrices),
-        multiprocessors=mosaic.multiprocessors(interpret),
+        multiprocessors=multiprocessors,
     )
     return products(x, matrices, tiling, interpret=interpret)
 

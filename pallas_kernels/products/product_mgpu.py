@@ -32,7 +32,7 @@ PRODUCER_REGISTERS = 40
 CONSUMER_REGISTERS = 232
 
 
-def objection(x: jax.Array, weights: Sequence[Weight]) -> str | None:
+def unsupported(x: jax.Array, weights: Sequence[Weight]) -> str | None:
     for weight in weights:
         if not isinstance(weight, Quantized) and weight.dtype != BF16:
             return f"a weight is {weight.dtype}, and the kernel needs bfloat16 or a quantized one"

@@ -1,5 +1,6 @@
 """The definition of a product with a weight, in plain JAX."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,10 +9,10 @@ from pallas_kernels.precision import product
 from pallas_kernels.products.quantized import Weight, widened
 
 
-@jax.jit
-def linear(x: jax.Array, weight: Weight) -> jax.Array:
-    return product("td,fd->tf", x, widened(weight, x.dtype)).astype(x.dtype)
+@functools.partial(jax.jit, static_argnames="platform")
+def linear(x: jax.Array, weight: Weight, *, platform: str) -> jax.Array:
+    return product("td,fd->tf", x, widened(weight, x.dtype), platform).astype(x.dtype)
 
 
-def linears(x: jax.Array, weights: Sequence[Weight]) -> list[jax.Array]:
-    return [linear(x, weight) for weight in weights]
+def linears(x: jax.Array, weights: Sequence[Weight], *, platform: str) -> list[jax.Array]:
+    return [linear(x, weight, platform=platform) for weight in weights]

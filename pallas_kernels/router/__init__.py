@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array
-from pallas_kernels.dispatch import Backend
 from pallas_kernels.gradients import differentiable
+from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.router import choose_mgpu, reference
 
 
@@ -21,7 +21,7 @@ def choose_experts(
     k: int,
     scale: float,
     forced: jax.Array | None = None,
-    backend: Backend = "auto",
+    backend: BackendLike = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's `k` experts, best first, and their weights: int32 and float32 `[T, k]`.
 
@@ -43,8 +43,9 @@ def choose_experts(
     if forced is not None:
         check_array(op, "forced", forced, (len(x), k), jnp.integer)
     arguments = x, weight, bias, live, forced
-    backend = dispatch.choose_if_able(op, backend, choose_mgpu.objection(x, weight, k))
-    if backend == "reference":
-        return reference.choose_experts(*arguments, k=k, scale=scale)
-    kernel = functools.partial(choose_mgpu.choose_experts, interpret=backend == "interpret")
-    return differentiable(kernel, reference.choose_experts, k=k, scale=scale)(*arguments)
+    options = Options.of(backend)
+    definition = functools.partial(reference.choose_experts, platform=options.platform)
+    if dispatch.choose_if_able(op, options, choose_mgpu.unsupported(x, weight, k)) == "reference":
+        return definition(*arguments, k=k, scale=scale)
+    kernel = functools.partial(choose_mgpu.choose_experts, interpret=options.interpret)
+    return differentiable(kernel, definition, k=k, scale=scale)(*arguments)

@@ -27,7 +27,7 @@ COLUMNS = 128
 LOWEST_KEY = -(2**31)
 
 
-def objection(x: jax.Array, weight: jax.Array, k: int) -> str | None:
+def unsupported(x: jax.Array, weight: jax.Array, k: int) -> str | None:
     if weight.shape[0] % WGMMA_ROWS or weight.shape[1] % COLUMNS:
         return f"weight is {list(weight.shape)}, and the kernel needs multiples of {WGMMA_ROWS} by {COLUMNS}"
     return needs(dtype=(x.dtype, (BF16,)), weight_dtype=(weight.dtype, (jnp.float32,))) or at_most(k=(k, 16))
@@ -48,7 +48,8 @@ def choose_experts(
     if len(x) <= MOST_FOR_KERNEL:
         parts = _logits_in_parts(x, weight, interpret=interpret)
     else:
-        parts = product("td,ed->te", x, jnp.concatenate(_terms(weight))).reshape(len(x), 3, -1)
+        terms = jnp.concatenate(_terms(weight))
+        parts = product("td,ed->te", x, terms, platform="cpu" if interpret else "gpu").reshape(len(x), 3, -1)
     return _choose(parts, bias, live.astype(jnp.int32), forced, k=k, scale=scale, interpret=interpret)
 
 

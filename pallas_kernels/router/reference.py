@@ -9,12 +9,20 @@ from jax import lax
 from pallas_kernels.precision import product
 
 
-@functools.partial(jax.jit, static_argnames=("k", "scale"))
+@functools.partial(jax.jit, static_argnames=("k", "scale", "platform"))
 def choose_experts(
-    x: jax.Array, weight: jax.Array, bias: jax.Array, live: jax.Array, forced: jax.Array | None, *, k: int, scale: float
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array,
+    live: jax.Array,
+    forced: jax.Array | None,
+    *,
+    k: int,
+    scale: float,
+    platform: str,
 ) -> tuple[jax.Array, jax.Array]:
     x = jnp.where(live[:, None], x, 0)
-    scores = jax.nn.sigmoid(product("td,ed->te", x, weight))
+    scores = jax.nn.sigmoid(product("td,ed->te", x, weight, platform))
     experts = lax.top_k(scores + bias, k)[1]
     if forced is not None:
         experts = jnp.where((forced >= 0).any(axis=-1, keepdims=True), forced, experts)

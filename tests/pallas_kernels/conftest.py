@@ -2,6 +2,7 @@ import jax
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import tuning
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("mosaic", "triton")]
 
@@ -30,6 +31,22 @@ def prefill_kernels_at_any_size():
     pk.set_prefill_threshold(0)
     yield
     pk.set_prefill_threshold(None)
+
+
+@pytest.fixture
+def fresh_settings(tmp_path, monkeypatch):
+    """No threshold and no table of the user's. Calling it makes the environment and the table be read again."""
+
+    def forget():
+        tuning.measured.cache_clear()
+        tuning._environment_threshold.cache_clear()
+        pk.set_prefill_threshold(None)
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("MSA_PREFILL_THRESHOLD", raising=False)
+    forget()
+    yield forget
+    forget()
 
 
 # The interpreter takes seconds a call. These cases only recombine what others cover, so they wait for `-m slow`.

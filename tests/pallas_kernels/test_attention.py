@@ -133,8 +133,8 @@ def test_prefill_with_shared_and_scattered_tiles(backend, shape, monkeypatch):
 def test_any_splits_of_a_table_make_a_cluster(splits, kv_dtype):
     batch = make_batch([2, 1], [2300, 700], rows=7, kv_dtype=kv_dtype)
     blocks = batch.selection()
-    options = dict(scale=128**-0.5, splits=splits, interpret=False)
-    got = attend_mgpu.attention(batch.q, batch.cache, blocks, batch.spans, **options)
+    settings = dict(scale=128**-0.5, splits=splits, multiprocessors=132, interpret=False)
+    got = attend_mgpu.attention(batch.q, batch.cache, blocks, batch.spans, **settings)
     assert_rows_match(np.float32(got), batch.attention(blocks))
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import mosaic
 from pallas_kernels.products import linear_mgpu, linears
 from pallas_kernels.products.jobs import Matrix
 from pallas_kernels.products.packed import E2M1, E4M3, E8M0, UINT4, UINT8
 from pallas_kernels.products.tiling import Tiling
+from tests.helpers.options import on_a_small_gpu
 from tests.helpers.paged import BF16, FP8, relative_error, rounded
 
 FORMATS = ["bf16", "mxfp8", "nvfp4", "mxfp4", "int4", "int4-asymmetric"]
@@ -109,14 +109,13 @@ def test_two_consumers_share_a_ring(backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 5, 64, 700, 701])
-def test_experts_at_a_share_of_m3s_width(kind, tokens, monkeypatch):
+def test_experts_at_a_share_of_m3s_width(kind, tokens):
     """Skewed, so that tiles of every size occur. The last count is tiled as for a small GPU: with two consumers."""
-    if tokens == 701:
-        monkeypatch.setattr(mosaic, "multiprocessors", lambda interpret: 2)
+    backend = on_a_small_gpu("mosaic") if tokens == 701 else "mosaic"
     rng = np.random.default_rng(tokens)
     ids = np.minimum(rng.geometric(0.4, (tokens, 2)) - 1, 8)
     shared = "bf16" if kind == "bf16" else "mxfp8"
-    check_experts("mosaic", ids, np.arange(tokens) != 3, experts=8, kind=kind, hidden=2048, inner=384, shared=shared)
+    check_experts(backend, ids, np.arange(tokens) != 3, experts=8, kind=kind, hidden=2048, inner=384, shared=shared)
 
 
 def check_linears(backend, kind, tokens, rows, columns):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import mosaic
 from pallas_kernels.norm import add_and_norm
 from pallas_kernels.router import choose_experts
+from tests.helpers.options import on_a_small_gpu
 from tests.helpers.paged import BF16
 from tests.pallas_kernels.test_experts import random_weight
 
@@ -37,10 +37,9 @@ def before_poison(x):
 
 @pytest.mark.parametrize("tokens", [1, 320, 480])
 @pytest.mark.parametrize("kind", ["bf16", "mxfp8", "nvfp4"])
-def test_a_layers_products_read_nothing_behind_their_arguments(kind, tokens, monkeypatch):
+def test_a_layers_products_read_nothing_behind_their_arguments(kind, tokens):
     """Every token goes to the last two experts, whose last tiles are exactly full."""
-    if tokens == 480:  # A small GPU takes these with two consumers.
-        monkeypatch.setattr(mosaic, "multiprocessors", lambda interpret: 2)
+    backend = on_a_small_gpu("mosaic") if tokens == 480 else "mosaic"  # which takes these with two consumers
     rng = np.random.default_rng(0)
 
     def weight(*shape):
@@ -49,10 +48,10 @@ def test_a_layers_products_read_nothing_behind_their_arguments(kind, tokens, mon
 
     @jax.jit
     def layer(x, ids, live, gain, router, bias, projection, routed, shared):
-        _, normed = add_and_norm(x, x, gain, offset=1.0, eps=1e-6, backend="mosaic")
-        chosen, weights = choose_experts(x, router, bias, live, k=2, scale=1.0, backend="mosaic")
-        mixed = pk.expert_mlp(x, ids, weights, *routed, live, shared=shared, backend="mosaic")
-        return normed, chosen, mixed, pk.linear(x, projection, backend="mosaic")
+        _, normed = add_and_norm(x, x, gain, offset=1.0, eps=1e-6, backend=backend)
+        chosen, weights = choose_experts(x, router, bias, live, k=2, scale=1.0, backend=backend)
+        mixed = pk.expert_mlp(x, ids, weights, *routed, live, shared=shared, backend=backend)
+        return normed, chosen, mixed, pk.linear(x, projection, backend=backend)
 
     normal = functools.partial(rng.standard_normal, dtype=np.float32)
     small = normal((tokens, 1024)).astype(BF16), np.tile(np.int32([1, 2]), (tokens, 1)), np.ones(tokens, bool)

@@ -5,30 +5,19 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import tuning
 from pallas_kernels.attention import policy, sweep
+from pallas_kernels.options import Options
 from tests.helpers.paged import make_batch
 
 GEOMETRIES = {"64/4", "32/2", "16/1", "8/1"}
 DEVICE = jax.devices()[0].device_kind
 
-
-@pytest.fixture(autouse=True)
-def fresh_settings(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.delenv("MSA_PREFILL_THRESHOLD", raising=False)
-    forget()
-    yield
-    forget()
-
-
-def forget():
-    policy.measured.cache_clear()
-    policy._environment_threshold.cache_clear()
-    pk.set_prefill_threshold(None)
+pytestmark = pytest.mark.usefixtures("fresh_settings")
 
 
 def splits(tokens, max_q_len=1, heads=64, top_k=16, fp8=False):
-    return policy.plan((tokens, heads, 128), heads // 16, max_q_len, top_k, fp8=fp8).splits
+    return policy.splits((tokens, heads, 128), heads // 16, max_q_len, top_k, Options.of("mosaic"), fp8=fp8).number
 
 
 def test_the_choice_follows_query_head_rows_and_not_the_batch():
@@ -76,27 +65,27 @@ def test_a_fitted_table_is_saved_and_used():
 
     measured = {point: times(point) for points in sweep.shapes().values() for point in points}
     ladders = sweep.fit(measured)
-    assert ladders == {geometry: [(0, 4), (257, 2)] for geometry in GEOMETRIES}
+    assert ladders == dict.fromkeys(GEOMETRIES, ((0, 4), (257, 2)))
     assert set(sweep.losses(measured, ladders).values()) == {1, 9 / 8, 10 / 7}
 
-    policy.table_path().parent.mkdir()
-    policy.table_path().write_text(json.dumps({"format_version": 1, "devices": {"other": {"16/1": [[0, 3]]}}}))
+    tuning.table_path().parent.mkdir()
+    tuning.table_path().write_text(json.dumps({"format_version": 1, "devices": {"other": {"16/1": [[0, 3]]}}}))
     sweep.save(ladders, measured)
-    assert sweep.read_times(policy.table_path().with_name("sweep.json")) == measured
+    assert sweep.read_times(tuning.table_path().with_name("sweep.json")) == measured
     assert [splits(4), splits(5), splits(16, heads=16), splits(17, heads=16)] == [4, 2, 4, 2]
-    assert policy.measured()["other"] == {"16/1": [(0, 3)]}
-    assert "default" in policy.plan((4, 48, 128), 3, 1, 16, fp8=False).reason
+    assert tuning.measured()["other"] == {"16/1": ((0, 3),)}
+    assert "default" in policy.splits((4, 48, 128), 3, 1, 16, Options.of("mosaic"), fp8=False).reason
 
 
 def test_the_shipped_table_is_the_fit_of_the_times_beside_it():
-    ladders = policy.measured()["NVIDIA H100 80GB HBM3"]
+    ladders = tuning.measured()["NVIDIA H100 80GB HBM3"]
     assert set(ladders) == GEOMETRIES
-    assert ladders == sweep.fit(sweep.read_times(policy.SHIPPED_TABLE.with_name("sweep.json")))
+    assert ladders == sweep.fit(sweep.read_times(tuning.SHIPPED_TABLE.with_name("sweep.json")))
 
 
 def test_a_table_of_one_rung_fixes_the_splits_but_not_the_kernel():
-    policy.table_path().parent.mkdir()
-    policy.table_path().write_text(json.dumps({"format_version": 1, "devices": {DEVICE: {"64/4": [[0, 3]]}}}))
+    tuning.table_path().parent.mkdir()
+    tuning.table_path().write_text(json.dumps({"format_version": 1, "devices": {DEVICE: {"64/4": [[0, 3]]}}}))
     assert [splits(1), splits(64), splits(2048, max_q_len=32), splits(2048, max_q_len=33)] == [3, 3, 3, 0]
     pk.set_prefill_threshold(0)
     assert [splits(32, max_q_len=32), splits(33, max_q_len=33)] == [3, 0]
@@ -114,8 +103,8 @@ def test_the_sweep_refuses_a_candidate_with_one_wrong_row(wrong):
     "text", ["", "{}", '{"format_version": 2}', '{"format_version": 1, "devices": {"x": {"16/1": [[0, 0]]}}}']
 )
 def test_a_damaged_table_is_named(text):
-    policy.table_path().parent.mkdir()
-    policy.table_path().write_text(text)
+    tuning.table_path().parent.mkdir()
+    tuning.table_path().write_text(text)
     with pytest.raises(ValueError, match=r"dispatch\.json is no dispatch table"):
         splits(1)
 

@@ -4,7 +4,6 @@ On a GPU the shared tests run it too. The last tests here add what only a GPU ca
 """
 
 import dataclasses
-import importlib.util
 import itertools
 
 import jax
@@ -14,6 +13,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch, triton_launch
+from pallas_kernels.options import H100, Device, Options
+from tests.helpers.options import on_gpu
 from tests.helpers.paged import BF16, FP8, make_batch
 from tests.pallas_kernels import test_attention, test_indexer
 
@@ -21,26 +22,14 @@ L4_SHARED_BYTES = 99 * 1024
 
 
 @pytest.fixture
-def pretend(monkeypatch):
-    """Make dispatch see another GPU. Kernels that are traced for it must not outlive the test."""
-    find_spec = importlib.util.find_spec
-
-    def pretend(capability, *, launch=None, installed=True):
-        monkeypatch.setattr(dispatch, "compute_capability", lambda: capability)
-        monkeypatch.setattr(
-            importlib.util,
-            "find_spec",
-            lambda name, *rest: installed if name == "jax_triton" else find_spec(name, *rest),
-        )
-        if launch:
-            monkeypatch.setattr(triton_launch, "launch", launch)
-
+def launch_with(monkeypatch):
+    """Put a stand-in in the place of jax-triton. Kernels that are traced with it must not outlive the test."""
     pytest.importorskip("triton")
     from pallas_kernels.attention.sparse_triton import attention
     from pallas_kernels.indexer.select_triton import select_blocks
 
     attention.clear_cache(), select_blocks.clear_cache()
-    yield pretend
+    yield lambda launch: monkeypatch.setattr(triton_launch, "launch", launch)
     attention.clear_cache(), select_blocks.clear_cache()
 
 
@@ -53,9 +42,10 @@ def on_cpu():
 
 
 @pytest.fixture
-def interpreted(pretend, on_cpu, monkeypatch):
+def interpreted(launch_with, on_cpu, monkeypatch):
     on_cpu.patch_interpreter(monkeypatch)
-    pretend((8, 9), launch=on_cpu.interpreting)
+    launch_with(on_cpu.interpreting)
+    return on_gpu((8, 9))
 
 
 def trace_layer(backend, *, requests=1, q_len=1, **geometry):
@@ -86,26 +76,26 @@ def no_launch(kernel, *inputs, out, **options):
         ((8, 0), True, 48, "reference", "Triton: page_size is 48"),
         ((8, 0), False, 128, "reference", "jax-triton is not installed"),
         ((7, 5), True, 128, "reference", "sm_80 or later"),
-        (None, True, 128, "reference", "sm_80 or later"),
+        ((), True, 128, "reference", "sm_80 or later"),
     ],
 )
-def test_auto_takes_triton_where_mosaic_cannot_run(pretend, capability, installed, page_size, backend, reason):
-    pretend(capability, launch=no_launch, installed=installed)
-    choices = trace_layer("auto", page_size=page_size)
+def test_auto_takes_triton_where_mosaic_cannot_run(launch_with, capability, installed, page_size, backend, reason):
+    launch_with(no_launch)
+    options = on_gpu(capability, "auto", has_triton=installed)
+    choices = trace_layer(options, page_size=page_size)
     assert [(chosen, reason in why) for chosen, why in choices] == [(backend, True)] * 2
     if backend == "reference":
         with pytest.raises(ValueError, match=f"backend 'triton' cannot run this: .*{reason.removeprefix('Triton: ')}"):
-            trace_layer("triton", page_size=page_size)
+            trace_layer(options.with_backend("triton"), page_size=page_size)
 
 
-def test_auto_prefers_mosaic_on_hopper(pretend):
-    pretend((9, 0))
-    assert dispatch.choose("select_blocks", "auto", None, triton=None) == "mosaic"
+def test_auto_prefers_mosaic_on_hopper():
+    assert dispatch.choose("select_blocks", Options("auto", H100, has_triton=True), None, triton=None) == "mosaic"
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_an_operation_without_a_triton_kernel_takes_the_reference(pretend, backend):
-    pretend((8, 0))
+def test_an_operation_without_a_triton_kernel_takes_the_reference(backend):
+    backend = on_gpu((8, 0), backend)
     cache, x = pk.init_cache(2, 1), jnp.zeros((1, 1, 128), BF16)
     spans = pk.Spans(np.zeros((1, 1), int), np.ones(1, int), np.ones(1, int), 1)
     with pk.explain() as choices:
@@ -123,12 +113,11 @@ TARGETS = itertools.product([80, 86, 89, 90, 120], [1, 8192], [FP8, BF16])
     ("arch", "q_len", "dtype"),
     [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in TARGETS],
 )
-def test_every_kernel_compiles(pretend, on_cpu, monkeypatch, tmp_path, arch, q_len, dtype):
+def test_every_kernel_compiles(launch_with, on_cpu, monkeypatch, tmp_path, arch, q_len, dtype):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("pallas_kernels.attention.sparse_triton.multiprocessors", lambda: 108)
     kernels = []
-    pretend(divmod(arch, 10), launch=on_cpu.compiling(arch, kernels))
-    trace_layer("triton", q_len=q_len, kv_dtype=dtype, index_dtype=dtype)
+    launch_with(on_cpu.compiling(arch, kernels))
+    trace_layer(on_gpu(divmod(arch, 10), multiprocessors=108), q_len=q_len, kv_dtype=dtype, index_dtype=dtype)
     names = ["msa_block_scores", "msa_top_k", "msa_sparse_attention"] + ["msa_merge"] * (q_len == 1)
     assert [kernel.name for kernel in kernels] == names
     assert all("mma" in kernel.asm["ptx"] for kernel in kernels[::2])
@@ -142,83 +131,82 @@ OTHER_GEOMETRIES = {
 }
 
 
-def check_geometry(geometry, quota):
+def check_geometry(backend, geometry, quota):
     batch = OTHER_GEOMETRIES[geometry]()
     quota = dict(zip(["top_k", "local_blocks", "init_blocks"], quota, strict=True))
-    blocks = test_indexer.select(batch, "triton", **quota)
+    blocks = test_indexer.select(batch, backend, **quota)
     np.testing.assert_array_equal(blocks, batch.selection(**quota))
-    test_attention.assert_rows_match(test_attention.attend(batch, blocks, "triton"), batch.attention(blocks))
+    test_attention.assert_rows_match(test_attention.attend(batch, blocks, backend), batch.attention(blocks))
 
 
-def check_huge_queries():
+def check_huge_queries(backend):
     """Against an E4M3 cache, queries pass through float16, whose largest value is 65,504."""
     batch = make_batch([1], [200], kv_dtype=FP8, k_scale=2.0**-40)
     batch.q *= 2.0**40
-    test_attention.assert_rows_match(test_attention.attend(batch, batch.selection(), "triton"), batch.attention())
+    test_attention.assert_rows_match(test_attention.attend(batch, batch.selection(), backend), batch.attention())
 
 
 def test_interpreted_small_pages(interpreted):
-    check_geometry("small pages", (3, 0, 1))
+    check_geometry(interpreted, "small pages", (3, 0, 1))
 
 
 def test_interpreted_huge_queries(interpreted):
-    check_huge_queries()
+    check_huge_queries(interpreted)
 
 
-def test_interpreted_padding_rows_lend_their_programs(interpreted, monkeypatch):
-    monkeypatch.setattr("pallas_kernels.attention.sparse_triton.multiprocessors", lambda: 2)
+def test_interpreted_padding_rows_lend_their_programs(interpreted):
+    backend = on_gpu((8, 9), multiprocessors=2)
     batch = make_batch([1, 0, 1], [130, 9, 70], rows=7, page_size=16, dim=32)
     blocks = batch.selection(top_k=5)
-    test_attention.assert_rows_match(test_attention.attend(batch, blocks, "triton"), batch.attention(blocks))
+    test_attention.assert_rows_match(test_attention.attend(batch, blocks, backend), batch.attention(blocks))
 
 
 def test_interpreted_degenerate_scores(interpreted):
-    test_indexer.test_degenerate_scores("triton", rows=1)
+    test_indexer.test_degenerate_scores(interpreted, rows=1)
 
 
 def test_interpreted_stray_ids_and_pages(interpreted):
-    test_attention.test_any_list_of_blocks_is_accepted("triton", "decode")
-    test_attention.test_a_page_outside_the_pool_is_skipped("triton", "decode", sparse=True)
+    test_attention.test_any_list_of_blocks_is_accepted(interpreted, "decode")
+    test_attention.test_a_page_outside_the_pool_is_skipped(interpreted, "decode", sparse=True)
 
 
 @pytest.fixture(params=["e4m3", "bytes"])
-def on_gpu(request, pretend, monkeypatch):
+def real_gpu(request):
     """With "bytes", any GPU widens E4M3 as an A100 must."""
     pytest.importorskip("jax_triton")
-    if request.param == "bytes":
-        monkeypatch.setattr(triton_launch, "has_e4m3", lambda: False)
+    return on_gpu((8, 0), multiprocessors=Device.default().multiprocessors) if request.param == "bytes" else "triton"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("geometry", OTHER_GEOMETRIES)
 @pytest.mark.parametrize("quota", [(3, 0, 1), (2, 1, 1), (40, 2, 0)], ids=str)
-def test_other_geometries(on_gpu, geometry, quota):
-    check_geometry(geometry, quota)
+def test_other_geometries(real_gpu, geometry, quota):
+    check_geometry(real_gpu, geometry, quota)
 
 
 @pytest.mark.gpu
-def test_huge_queries(on_gpu):
-    check_huge_queries()
+def test_huge_queries(real_gpu):
+    check_huge_queries(real_gpu)
 
 
 @pytest.mark.gpu
-def test_every_e4m3_code_is_widened_exactly(on_gpu):
+def test_every_e4m3_code_is_widened_exactly(real_gpu):
     """A row that sees one token returns that token's value."""
     codes = np.arange(256, dtype=np.uint8).view(FP8).reshape(1, 2, 128)
     batch = make_batch([1], [1], groups=2, kv_dtype=FP8)
     zeros = jnp.zeros(codes.shape, FP8)
     batch.cache = pk.append(batch.cache, zeros, jnp.asarray(codes), zeros[:, 0], batch.spans, backend="reference")
-    got = test_attention.attend(batch, batch.selection(), "triton")
+    got = test_attention.attend(batch, batch.selection(), real_gpu)
     np.testing.assert_array_equal(got[:, ::16], np.float32(codes))
 
 
 @pytest.mark.gpu
-def test_one_nan_key_ranks_its_block_last(on_gpu):
+def test_one_nan_key_ranks_its_block_last(real_gpu):
     batch = test_indexer.scored([[3, 2, 1, 0]])
     nan = jnp.full((1, 1, 128), jnp.nan)
     sixth = dataclasses.replace(batch.spans, kv_lens=jnp.array([6]))
     batch.cache = pk.append(batch.cache, nan, nan, nan[0], sixth, backend="reference")
-    assert test_indexer.select(batch, "triton", top_k=3)[0, 0].tolist() == [1, 2, 3]
+    assert test_indexer.select(batch, real_gpu, top_k=3)[0, 0].tolist() == [1, 2, 3]
 
 
 @pytest.mark.gpu

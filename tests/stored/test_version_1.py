@@ -14,7 +14,7 @@ from msa_jax.serving.jobs.inputs import survey
 from msa_jax.serving.jobs.results import Results
 from msa_jax.serving.jobs.run import run_job
 from msa_jax.weights.parameters import parameters
-from pallas_kernels.attention import policy
+from pallas_kernels import tuning
 from tests.helpers.engines import small_llm
 
 HERE = Path(__file__).parent
@@ -60,4 +60,4 @@ def test_a_conversion_resumes_with_the_tokens_that_the_tokenizers_class_gave_it(
 
 
 def test_a_dispatch_table_is_read():
-    assert policy.read_table(HERE / "dispatch.json") == {"NVIDIA H200": {"64/4": [(0, 16), (129, 8), (3585, 1)]}}
+    assert tuning.read_table(HERE / "dispatch.json") == {"NVIDIA H200": {"64/4": ((0, 16), (129, 8), (3585, 1))}}
