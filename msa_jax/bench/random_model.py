@@ -85,8 +85,9 @@ def _recipe(like: Any, spread: float, config: ModelConfig) -> Any:
     if not isinstance(like, pk.Quantized):
         # A vector is a norm's weight, for a gain of 1, or a bias that is the same for all.
         return _Recipe(like, 0 if spread else 1 - config.norm_offset, spread)
+    like = like.unpack()
     codes, scales, row_scales = cast(Any, (like.codes, like.scales, like.row_scales))
-    if like.nvfp4:
+    if like.kind == "nvfp4":
         parts: Any = _Recipe(codes, 0, 1), _Recipe(scales, 1, 0), _Recipe(row_scales, spread / _E2M1_SPREAD, 0)
     elif like.kind == "mxfp8":
         parts = _Recipe(codes, 0, _MXFP8_SPREAD), _Recipe(scales, 127 + round(math.log2(spread / _MXFP8_SPREAD)), 0)

@@ -19,7 +19,7 @@ from msa_jax.parallel.mesh import MODEL, Mesh, check_mesh
 from msa_jax.parallel.placement import Placement, placement
 from msa_jax.weights.formats import format_of
 from msa_jax.weights.parameters import fill, parameters
-from pallas_kernels.products.packed import Packed, can_pack, unpack
+from pallas_kernels.products.packed import Packed, can_pack
 from pallas_kernels.products.quantized import GROUPS
 
 
@@ -86,7 +86,7 @@ def _pack_each_part(weight: pk.Quantized, mesh: Mesh, spec: P) -> pk.Quantized:
 
 def as_stored(weight: Any) -> Any:
     """The inverse of `for_kernels`. The result is on the host, since the devices may be full."""
-    return jax.device_get(unpack(weight)) if isinstance(weight, Packed) else weight
+    return jax.device_get(weight.unpack()) if isinstance(weight, Packed) else weight
 
 
 def set_mesh(model: Transformer, mesh: Mesh | None) -> None:

@@ -11,8 +11,7 @@ from pallas_kernels.checks import check_array
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.products import linear_mgpu, product_mgpu, reference
-from pallas_kernels.products.packed import Packed
-from pallas_kernels.products.quantized import Quantized, Weight, check_parts
+from pallas_kernels.products.quantized import Quantized, Unpacked, Weight, check_parts
 
 
 def linear(x: jax.Array, weight: Weight, *, backend: BackendLike = "auto") -> jax.Array:
@@ -40,5 +39,5 @@ def check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...
     if not isinstance(weight, Quantized):
         return check_array(op, name, weight, shape)
     check_array(op, name, jax.ShapeDtypeStruct(weight.shape, jnp.float32), shape)
-    if not isinstance(weight, Packed):
+    if isinstance(weight, Unpacked):
         check_parts(op, name, weight)

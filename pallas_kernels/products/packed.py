@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.cache import BF16, FP8
 from pallas_kernels.checks import check_type
-from pallas_kernels.products.quantized import GROUPS, Quantized, check_parts, nibbles
+from pallas_kernels.products.quantized import GROUPS, Quantized, Unpacked, check_parts, nibbles
 
 PATCH = 64
 
@@ -147,29 +147,15 @@ FORMATS = {
 }
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Packed(Quantized):
-    """A `Quantized` weight whose arrays are `words`, uint32 `[..., out / 64, in / 64, words]`, and `row_scales`.
+    """A quantized weight in the kernels' order. It takes the same memory as in a checkpoint's."""
 
-    It takes the same memory. `codes`, `scales` and `zeros` are worked out when they are asked for.
-    """
-
-    format: Format
+    format: Format = dataclasses.field(metadata={"static": True})
     words: jax.Array
-
-    def __init__(self, format: Format, words: jax.Array, row_scales: jax.Array | None = None) -> None:
-        vars(self).update(format=format, words=words, row_scales=row_scales)  # The base class is frozen.
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Format]:
-        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("words", "row_scales")]
-        return arrays, self.format
-
-    @classmethod
-    def tree_unflatten(cls, format: Format, arrays: Any) -> "Packed":
-        return cls(format, *arrays)
-
-    def __repr__(self) -> str:
-        return f"Packed({self.kind}, words={self.words!r}, row_scales={self.row_scales!r})"
+    """uint32 `[..., out / 64, in / 64, words in a patch]`."""
+    row_scales: jax.Array | None = None
 
     @property
     def kind(self) -> str:
@@ -180,20 +166,8 @@ class Packed(Quantized):
         *leading, rows, columns, _ = self.words.shape
         return (*leading, rows * PATCH, columns * PATCH)
 
-    @property
-    def codes(self) -> jax.Array:
-        return unpack(self).codes
-
-    @property
-    def scales(self) -> jax.Array:
-        return unpack(self).scales
-
-    @property
-    def zeros(self) -> jax.Array | None:
-        return unpack(self).zeros
-
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return unpack(self).dequantize(dtype)
+    def unpack(self) -> Unpacked:
+        return _unpack(self)
 
 
 def can_pack(shape: tuple[int, ...]) -> bool:
@@ -210,8 +184,8 @@ def pack(weight: Quantized) -> Packed:
     check_type("pack", "weight", weight, Quantized)
     if not can_pack(weight.shape):
         raise ValueError(f"pack: weight has shape {list(weight.shape)}; the last two must be multiples of {PATCH}")
-    check_parts("pack", "weight", weight)
-    return _pack(weight)
+    check_parts("pack", "weight", weight.unpack())
+    return _pack(weight.unpack())
 
 
 # A patch's axes in a checkpoint, and in words. `load` counts a lane's 16-byte loads, and `word` the words of one. The
@@ -245,7 +219,7 @@ def _from_patches(words: jax.Array, axes: tuple[str, str, str], encoding: Encodi
 
 
 @jax.jit
-def _pack(weight: Quantized) -> Packed:
+def _pack(weight: Unpacked) -> Packed:
     *leading, rows, columns = weight.shape
     format = FORMATS[weight.kind]
     codes = lax.bitcast_convert_type(weight.codes, jnp.uint8)
@@ -274,8 +248,7 @@ def _pack(weight: Quantized) -> Packed:
 
 
 @jax.jit
-def unpack(weight: Packed) -> Quantized:
-    """The inverse of `pack`."""
+def _unpack(weight: Packed) -> Unpacked:
     format, rows = weight.format, weight.shape[:-1]
     words = weight.words.reshape(-1, *weight.words.shape[-2:])
     codes, scales, zeros = jnp.split(words, [format.code_words, format.code_words + format.scale_words], axis=-1)
@@ -285,7 +258,7 @@ def unpack(weight: Packed) -> Quantized:
 
     codes = _from_patches(codes, _CODE_AXES_BY_BITS[format.codes.bits], format.codes).reshape(*rows, -1)
     scale_dtype = {E8M0: jnp.dtype("uint8"), E4M3: FP8, BFLOAT16: BF16}[format.scales]
-    return Quantized(
+    return Unpacked(
         lax.bitcast_convert_type(codes, FP8) if format.codes == E4M3 else codes[..., ::2] | codes[..., 1::2] << 4,
         lax.bitcast_convert_type(by_group(scales, format.scales), scale_dtype),
         weight.row_scales,

@@ -1,7 +1,7 @@
 """Weights that stay in 8 or 4 bits in device memory."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,9 @@ INT4_ZERO = 8
 """The code for 0 in a symmetric weight."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A weight `[..., out, in]`, laid out as checkpoints store it. Its arrays' dtypes tell its kind.
+    """A weight `[..., out, in]` in 8 or 4 bits. `Quantized(codes, scales, row_scales=None, zeros=None)` makes one from
+    the arrays that checkpoints store, whose dtypes tell its kind.
 
     MXFP8: `codes` are E4M3, and `scales` `[..., out, in / 32]` are uint8 exponents with a bias of 127.
     In the others, `codes` `[..., out, in / 2]` are uint8, two values each, the even column in the low nibble.
@@ -30,7 +29,49 @@ class Quantized:
     `[..., out, in / 32]`.
 
     The float32 `row_scales` `[..., out]` multiply whole rows.
+
+    There are two layouts, each a subclass and a pytree. `Unpacked` holds those arrays, and is what calling this class
+    gives. `pack` gives a `Packed`. What is defined here holds for both.
     """
+
+    row_scales: jax.Array | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(Unpacked if cls is Quantized else cls)
+
+    @property
+    def kind(self) -> str:
+        """A key of `GROUPS`."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def unpack(self) -> "Unpacked":
+        """The same weight with its `codes`, `scales` and `zeros` as checkpoints store them. A packed one is copied."""
+        raise NotImplementedError
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The weight's values, as a plain array."""
+        weight = self.unpack()
+        if weight.scales.dtype == jnp.uint8:
+            scales = lax.bitcast_convert_type(weight.scales.astype(jnp.int32) << 23, jnp.float32)
+        else:
+            scales = weight.scales.astype(jnp.float32)
+        if weight.row_scales is not None:
+            scales = scales * weight.row_scales[..., None]
+        return (_unscaled(weight) * scales[..., None]).reshape(weight.shape).astype(dtype)
+
+    def __getitem__(self, index: jax.Array | int | None) -> Self:
+        """Index the first axis."""
+        return jax.tree.map(lambda x: x[index], self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Unpacked(Quantized):
+    """A quantized weight, laid out as checkpoints store it."""
 
     codes: jax.Array
     scales: jax.Array
@@ -39,7 +80,6 @@ class Quantized:
 
     @property
     def kind(self) -> str:
-        """A key of `GROUPS`."""
         if self.codes.dtype == FP8:
             return "mxfp8"
         if self.scales.dtype == FP8:
@@ -49,34 +89,21 @@ class Quantized:
         return "int4" if self.zeros is None else "int4-asymmetric"
 
     @property
-    def nvfp4(self) -> bool:
-        return self.kind == "nvfp4"
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], self.codes.shape[-1] * (1 if self.kind == "mxfp8" else 2))
 
-    def __getitem__(self, index: jax.Array | int | None) -> "Quantized":
-        """Index the first axis."""
-        return jax.tree.map(lambda x: x[index], self)
+    def unpack(self) -> "Unpacked":
+        return self
 
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        if self.scales.dtype == jnp.uint8:
-            scales = lax.bitcast_convert_type(self.scales.astype(jnp.int32) << 23, jnp.float32)
-        else:
-            scales = self.scales.astype(jnp.float32)
-        if self.row_scales is not None:
-            scales = scales * self.row_scales[..., None]
-        return (self._groups() * scales[..., None]).reshape(self.shape).astype(dtype)
 
-    def _groups(self) -> jax.Array:
-        """The values before scaling: float32 `[..., out, groups, columns in a group]`."""
-        if self.kind == "mxfp8":
-            return self.codes.astype(jnp.float32).reshape(*self.scales.shape, -1)
-        codes = nibbles(self.codes).reshape(*self.scales.shape, -1)
-        if self.kind in ("nvfp4", "mxfp4"):
-            return _e2m1(codes)
-        return codes.astype(jnp.float32) - (INT4_ZERO if self.zeros is None else self.zeros[..., None])
+def _unscaled(weight: Unpacked) -> jax.Array:
+    """The values before scaling: float32 `[..., out, groups, columns in a group]`."""
+    if weight.kind == "mxfp8":
+        return weight.codes.astype(jnp.float32).reshape(*weight.scales.shape, -1)
+    codes = nibbles(weight.codes).reshape(*weight.scales.shape, -1)
+    if weight.kind in ("nvfp4", "mxfp4"):
+        return _e2m1(codes)
+    return codes.astype(jnp.float32) - (INT4_ZERO if weight.zeros is None else weight.zeros[..., None])
 
 
 def nibbles(codes: jax.Array) -> jax.Array:
@@ -91,22 +118,22 @@ def _e2m1(codes: jax.Array) -> jax.Array:
     return jnp.where(codes & 8, -magnitude, magnitude)
 
 
-def abstract_weight(kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> Quantized:
+def abstract_weight(kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> Unpacked:
     """The shapes and dtypes of a weight's arrays. `dtype` is that of INT4's scales."""
     *rows, columns = shape
     array: Any = jax.ShapeDtypeStruct
     groups = (*rows, columns // GROUPS[kind])
     if kind == "mxfp8":
-        return Quantized(array(shape, FP8), array(groups, jnp.uint8))
+        return Unpacked(array(shape, FP8), array(groups, jnp.uint8))
     codes = array((*rows, columns // 2), jnp.uint8)
     if kind == "nvfp4":
-        return Quantized(codes, array(groups, FP8), array(tuple(rows), jnp.float32))
+        return Unpacked(codes, array(groups, FP8), array(tuple(rows), jnp.float32))
     if kind == "mxfp4":
-        return Quantized(codes, array(groups, jnp.uint8))
-    return Quantized(codes, array(groups, dtype), zeros=None if kind == "int4" else array(groups, jnp.uint8))
+        return Unpacked(codes, array(groups, jnp.uint8))
+    return Unpacked(codes, array(groups, dtype), zeros=None if kind == "int4" else array(groups, jnp.uint8))
 
 
-def check_parts(op: str, name: str, weight: Quantized) -> None:
+def check_parts(op: str, name: str, weight: Unpacked) -> None:
     """Raise unless the arrays of `weight` fit each other."""
     if weight.shape[-1] % (group := GROUPS[weight.kind]):
         raise ValueError(f"{op}: {name} has {weight.shape[-1]} columns; its format needs a multiple of {group}")

@@ -177,9 +177,10 @@ def test_packing_loses_no_bit(kind):
     weight, values = random_weight(np.random.default_rng(0), (2, 128, 192), kind)
     packed = pk.pack(weight)
     assert sum(x.nbytes for x in jax.tree.leaves(packed)) == sum(x.nbytes for x in jax.tree.leaves(weight))
-    assert isinstance(packed, pk.Quantized) and packed.shape == weight.shape
-    np.testing.assert_array_equal(packed.codes.view(np.uint8), weight.codes.view(np.uint8))
-    np.testing.assert_array_equal(packed.scales.view(np.uint8), weight.scales.view(np.uint8))
+    assert isinstance(packed, pk.Quantized) and (packed.shape, packed.kind) == (weight.shape, kind)
+    assert not hasattr(packed, "codes") and weight.unpack() is weight
+    np.testing.assert_array_equal(packed.unpack().codes.view(np.uint8), weight.codes.view(np.uint8))
+    np.testing.assert_array_equal(packed.unpack().scales.view(np.uint8), weight.scales.view(np.uint8))
     dtype = BF16 if kind.startswith("int4") else jnp.float32
     np.testing.assert_allclose(np.float32(packed[1].dequantize(dtype)), values[1], rtol=1e-6)
 

@@ -24,7 +24,6 @@ from msa_jax.serving.jobs.lines import OpenAILine, OwnLine
 from msa_jax.serving.jobs.results import Stamp, Tally, tokenizer_digest
 from msa_jax.serving.openai.objects import parse_object
 from msa_jax.weights.parameters import parameters
-from pallas_kernels.products.packed import Packed, unpack
 from pallas_kernels.products.quantized import Quantized
 
 _BYTES_PER_TOKEN = 256
@@ -140,7 +139,7 @@ def _checksums(name: str, weight: Any, model: Transformer) -> list[int]:
     order = None
     if model.mesh is not None and name.endswith(".gate_up"):
         order = placement(name, weight, model.config, model.mesh).order
-    arrays = jax.tree.leaves(unpack(weight) if isinstance(weight, Packed) else weight)
+    arrays = jax.tree.leaves(weight.unpack() if isinstance(weight, Quantized) else weight)
     ranks = axis_size(model.mesh, MODEL)
     if ranks > 1 and isinstance(weight, Quantized) and name.endswith((".out.weight", ".down.weight")):
         arrays = [_with_padded_shares(array, weight.shape[1], ranks) if array.ndim == 2 else array for array in arrays]
