@@ -23,11 +23,12 @@ import numpy as np
 
 from msa_jax.config import ModelConfig
 from msa_jax.config.export import write_config
+from msa_jax.model.weights import WeightSpec
 from msa_jax.weights.formats import MXFP8, NVFP4, Formats
 from msa_jax.weights.hugging_face.names import spellings
 from msa_jax.weights.hugging_face.shards import INDEX
 from msa_jax.weights.hugging_face.tensors import DTYPES
-from msa_jax.weights.parameters import abstract_model, parameters
+from msa_jax.weights.parameters import abstract_model, specs
 
 FILES_A_LAYER = 16
 POOL = 2**24
@@ -48,11 +49,12 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-def entries(parameter: str, shape: tuple[int, ...], config: ModelConfig) -> Iterator[Entry]:
+def entries(spec: WeightSpec, config: ModelConfig) -> Iterator[Entry]:
     """A token's embedding outweighs what the layers add, so that tokens spread over all experts."""
+    parameter, shape = spec.name, spec.shape
     adds = ".down" in parameter or ".out." in parameter
     spread = 1 if parameter == "embed.weight" else shape[-1] ** -0.5 * (0.05 if adds else 1)
-    format = Formats(MXFP8, NVFP4).of(parameter)
+    format = Formats(MXFP8, NVFP4).of(spec)
     for name, (*rows, columns) in spellings(parameter, shape, config)[0].items():
         if not rows:
             yield Entry(name, "F32", (columns,), 0)
@@ -105,7 +107,7 @@ def main() -> None:
     folder.mkdir(parents=True)
     kinds = (False,) + (True,) * (options.layers - 1)
     config = dataclasses.replace(ModelConfig(), sparse_layers=kinds, moe_layers=kinds, **SMALL if options.small else {})
-    shapes = {name: x.shape for name, x in parameters(abstract_model(config.first_layers(2), "bfloat16")).items()}
+    shapes = specs(abstract_model(config.first_layers(2), "bfloat16"))
     placed: dict[str, str] = {}
 
     with ThreadPoolExecutor(FILES_A_LAYER + 3) as threads:
@@ -115,12 +117,12 @@ def main() -> None:
             return threads.submit(write_file, folder / f"model-{name}.safetensors", tensors)
 
         outside = [name for name in shapes if not name.startswith("layers.")]
-        vocabulary = [write(name.split(".")[0], [*entries(name, shapes[name], config)]) for name in outside]
+        vocabulary = [write(name.split(".")[0], [*entries(shapes[name], config)]) for name in outside]
         count = 0
         while count < options.layers and (count < 2 or time.perf_counter() - started < options.seconds):
             model_layer = f"layers.{min(count, 1)}."
             own = {f"layers.{count}.{k.removeprefix(model_layer)}": x for k, x in shapes.items() if model_layer in k}
-            tensors = [entry for name, shape in own.items() for entry in entries(name, shape, config)]
+            tensors = [entry for name, spec in own.items() for entry in entries(spec._replace(name=name), config)]
             if shutil.disk_usage(folder).free < 1.5 * sum(tensor.num_bytes for tensor in tensors):
                 break
             for tensor in tensors:  # Here, or each thread would make the pools.

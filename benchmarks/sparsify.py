@@ -75,7 +75,7 @@ def predict(model, stream, targets):
 def scores(model, dense, document):
     """A passkey counts if each of its digits is the likeliest token, which is when greedy decoding would give it."""
     length = len(document.tokens)
-    stream = model.embed.lookup(document.tokens)
+    stream = model.embed(document.tokens)
     for layer in model.layers:
         stream, _ = run_layer(layer, stream)
     targets = np.roll(document.tokens, -1)

@@ -11,6 +11,7 @@ import optax
 import pallas_kernels as pk
 from msa_jax.functional import agreement
 from msa_jax.model import SparseAttention, Transformer
+from msa_jax.model.context import LayerContext
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
 from msa_jax.research import heads, losses
 from msa_jax.research.prompts import CODE_DIGITS, recall_document
@@ -79,14 +80,15 @@ def _unroll(model: Transformer, hidden: jax.Array, batch: Batch) -> Measures:
     # A Python loop, as JAX 0.11 cannot differentiate a `lax.scan` in which a Mosaic kernel fills a fresh cache.
     hidden, depths = pack(hidden, spans), []
     for shift in range(1, DRAFT_DEPTH + 1):
-        embedding = model.embed.lookup(pack(jnp.roll(batch.tokens, -shift, axis=1), spans))
+        embedding = model.embed(pack(jnp.roll(batch.tokens, -shift, axis=1), spans))
         embedding = jnp.where(position[:, None] > 0, embedding, 0)
         # The module's own call keeps back the layer's input and its blocks, which the divergence needs.
         x = module.merge(jnp.concatenate([module.embed_norm(embedding), module.hidden_norm(hidden)], axis=-1))
-        hidden, cache, choices = layer(x, attention.init_cache(spans.page_table.size), rows)
-        assert choices.blocks is not None
-        normed, blocks = unpack(layer.attention_norm(x), spans), unpack(choices.blocks, spans)
-        k = pk.read_pages(cache, spans.page_table)[0]
+        context = LayerContext(rows, attention.init_cache(spans.page_table.size))
+        hidden = layer(x, context)
+        assert context.blocks is not None
+        normed, blocks = unpack(layer.attention_norm(x), spans), unpack(context.blocks, spans)
+        k = pk.read_pages(context.cache, spans.page_table)[0]
         k = k.reshape(size, width, *k.shape[-2:])
         divergence = _divergence(attention, normed, k, blocks, jnp.maximum(batch.queries - shift, -1))
         depths.append(_measure(model.logits(unpack(module.norm(hidden), spans)), batch, shift + 1, divergence))

@@ -73,7 +73,7 @@ class Bench:
             wall, busy = time.perf_counter(), time.thread_time()
             count = sum(itertools.islice(rounds, case.num_rounds))
             wall, busy = time.perf_counter() - wall, time.thread_time() - busy
-        sent = list(collectives.count(self.runner.trace(case.bucket).jaxpr.jaxpr))
+        sent = list(collectives.transfers(self.runner.trace(case.bucket).jaxpr.jaxpr))
         return {
             "name": case.name,
             "ms": 1e3 * wall / count,

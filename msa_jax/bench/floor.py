@@ -6,7 +6,7 @@ import jax
 
 from msa_jax.bench.random_model import Size
 from msa_jax.model import Transformer
-from msa_jax.parallel.mesh import DATA, axis_size
+from msa_jax.parallel.mesh import DATA
 
 
 class Rates(NamedTuple):
@@ -24,7 +24,7 @@ def decode_bytes(
 ) -> float:
     """One device's weights, with the experts that even routing reaches, and the pages read. A draft is not counted."""
     config = model.config
-    rows = axis_size(model.mesh, DATA) * requests * width
+    rows = model.collectives.size(DATA) * requests * width
     reached = 1 - (1 - config.experts_per_token / config.num_experts) ** rows
     head = sizes.get("head.weight", sizes["embed.weight"]).num_bytes
     common, experts = _layers(sizes, "num_bytes")
@@ -42,7 +42,7 @@ def decode_bytes(
 def prefill_flops(model: Transformer, sizes: dict[str, Size], tokens: int) -> float:
     """Of one device's products with weights. Attention is not counted."""
     common, experts = _layers(sizes, "num_weights")
-    chosen = axis_size(model.mesh, DATA) * model.config.experts_per_token / model.config.num_experts
+    chosen = model.collectives.size(DATA) * model.config.experts_per_token / model.config.num_experts
     return 2 * tokens * (common + chosen * experts)
 
 
@@ -55,5 +55,5 @@ def milliseconds(num_bytes: float = 0, flops: float = 0) -> float | None:
 def _layers(sizes: dict[str, Size], field: str) -> tuple[int, int]:
     """What every token passes through, and the routed experts."""
     amounts = {name: getattr(size, field) for name, size in sizes.items() if name.startswith("layers.")}
-    experts = sum(amount for name, amount in amounts.items() if name.endswith(("mlp.gate_up", "mlp.down")))
+    experts = sum(amount for name, amount in amounts.items() if sizes[name].is_experts)
     return sum(amounts.values()) - experts, experts

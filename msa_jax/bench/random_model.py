@@ -14,10 +14,12 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
-from msa_jax.parallel.mesh import Mesh, Share, check_mesh, planned_mesh
-from msa_jax.weights.formats import in_format
-from msa_jax.weights.parameters import abstract_model, fill, parameters
-from msa_jax.weights.placing import checked_placement, for_kernels, placed_like, set_mesh
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import check_mesh, planned_mesh
+from msa_jax.trees import num_bytes
+from msa_jax.weights.formats import FormatOf, in_format
+from msa_jax.weights.parameters import abstract_model, fill, specs
+from msa_jax.weights.placing import checked_placement, for_kernels, placed_like, set_collectives
 from pallas_kernels.cache import element_dtype
 
 _MXFP8_SPREAD = 64
@@ -32,6 +34,7 @@ class Size(NamedTuple):
 
     num_bytes: int
     num_weights: int
+    is_experts: bool = False
 
 
 class _Recipe(NamedTuple):
@@ -44,26 +47,26 @@ class _Recipe(NamedTuple):
 
 def random_model(
     config: ModelConfig,
-    format_of: Callable[[str], str | None],
-    mesh: Mesh | Share | None,
+    format_of: FormatOf,
+    collectives: Collectives,
     dtype: DTypeLike,
     index_dtype: DTypeLike | None,
     mtp_modules: int = 0,
 ) -> tuple[Transformer, dict[str, Size]]:
-    """The weights have the checkpoint's formats, and the shapes that the loader would place on `mesh`."""
-    layout = planned_mesh(mesh.data, mesh.model) if isinstance(mesh, Share) else mesh or planned_mesh(1, 1)
+    """The weights have the checkpoint's formats, and the shapes that the loader would place on the mesh."""
+    mesh, layout = collectives.mesh, collectives.layout or planned_mesh(1, 1)
     check_mesh(layout, config)
     model, recipes, sizes = abstract_model(config, dtype, index_dtype, mtp_modules), {}, {}
-    for name, like in parameters(model).items():
-        stored = in_format(name, like, format_of(name))
-        where = checked_placement(name, stored, config, layout)
+    for name, spec in specs(model).items():
+        stored = in_format(spec, format_of(spec))
+        where = checked_placement(name, spec.axes, stored, config, layout)
         placed = jax.tree.map(functools.partial(placed_like, where=where, mesh=layout), stored)
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype), placed)
-        sizes[name] = Size(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own)), math.prod(own.shape))
-        finish = functools.partial(for_kernels, dtype=model.dtype, where=where, mesh=mesh if layout is mesh else None)
-        recipes[name] = _recipe(placed if layout is mesh else own, _spread(name, like.shape, config), config), finish
+        sizes[name] = Size(num_bytes(own), math.prod(own.shape), spec.is_experts)
+        finish = functools.partial(for_kernels, dtype=model.dtype, where=where, mesh=mesh)
+        recipes[name] = _recipe(own if mesh is None else placed, _spread(name, spec.shape, config), config), finish
     fill(model, _make_all(recipes))
-    set_mesh(model, cast(Mesh | None, mesh))
+    set_collectives(model, collectives)
     return model, sizes
 
 

@@ -92,12 +92,14 @@ def _build(
 
     from msa_jax.bench.cases import Bench
     from msa_jax.bench.random_model import numbered_tokenizer, random_model
+    from msa_jax.bench.share import Share
     from msa_jax.engine.device.budget import budget
     from msa_jax.engine.device.compiling import use_compile_cache
     from msa_jax.engine.device.memory import free_bytes
     from msa_jax.engine.host.buckets import checked_sizes
     from msa_jax.llm import LLM
-    from msa_jax.parallel.mesh import Share, make_mesh, planned_mesh
+    from msa_jax.parallel.collectives import Collectives
+    from msa_jax.parallel.mesh import make_mesh, planned_mesh
     from msa_jax.speculative.drafts import MTPDraft
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, stored_formats
@@ -111,7 +113,8 @@ def _build(
     config = dataclasses.replace(config, num_mtp_modules=mtp_modules)
     shape = parse_mesh(engine.mesh or "1x1")
     is_share = planned_mesh(*shape).size > jax.device_count()
-    mesh = Share(*shape) if is_share else None if engine.mesh is None else make_mesh(*shape)
+    mesh = None if is_share or engine.mesh is None else make_mesh(*shape)
+    collectives = Share(data=shape[0], model=shape[1]) if is_share else Collectives(mesh)
 
     cpu = jax.default_backend() == "cpu"
     sizes = checked_sizes(config, None, engine.max_batch, engine.chunk_size, cpu=cpu, decode_steps=engine.decode_steps)
@@ -128,7 +131,7 @@ def _build(
 
     _say("Making random weights")
     use_compile_cache()
-    model, own = random_model(config, format_of, mesh, engine.dtype, engine.index_dtype, mtp_modules)
+    model, own = random_model(config, format_of, collectives, engine.dtype, engine.index_dtype, mtp_modules)
     if cpu and engine.num_pages is None:
         options["num_pages"] = sizes.max_batch * (needed // sizes.page_size + 3) + 2 * sizes.pages_for(length)
     llm = LLM(model, tokenizer=numbered_tokenizer(config.vocab_size), **options)

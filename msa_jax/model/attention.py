@@ -1,5 +1,7 @@
 """Grouped-query attention over a paged cache: dense, and MiniMax Sparse Attention (MSA)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,13 +11,26 @@ import pallas_kernels as pk
 from msa_jax.checks import invalid
 from msa_jax.config import ModelConfig
 from msa_jax.model.choices import overruled
+from msa_jax.model.context import LayerContext
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
+from msa_jax.model.fusion import can_fuse, fusable, partial_result
 from msa_jax.model.linear import Linear, project
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, pack, unpack, whole_sequences
 from msa_jax.model.selector import Selector
-from msa_jax.parallel.collectives import sum_shares
-from msa_jax.parallel.mesh import Mesh, local_heads
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import local_heads
+from msa_jax.parallel.placement import Units
+
+
+def heads_projection(
+    config: ModelConfig, heads: tuple[Units, ...], *, bias: bool = False, dtype: DTypeLike, rngs: nnx.Rngs
+) -> Linear:
+    """From the stream to several kinds of head, end to end."""
+    width = sum(kind.number * kind.size for kind in heads)
+    return Linear(
+        config.hidden_size, width, bias=bias, axes=(heads, "hidden"), quantizable=True, dtype=dtype, rngs=rngs
+    )
 
 
 def check_config_and_rngs(config: ModelConfig, rngs: nnx.Rngs) -> None:
@@ -25,59 +40,56 @@ def check_config_and_rngs(config: ModelConfig, rngs: nnx.Rngs) -> None:
         raise invalid("rngs", rngs, "an nnx.Rngs with a params or a default stream, such as nnx.Rngs(0)")
 
 
+@fusable
 class Attention(nnx.Module):
     """Dense causal attention. One projection yields the query heads, then the key heads, then the value heads."""
 
-    mesh: Mesh | None = None
+    collectives = Collectives()
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike = "float32", rngs: nnx.Rngs) -> None:
         check_config_and_rngs(config, rngs)
         self.config = config
         self.dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
-        heads = config.num_heads + 2 * config.num_kv_heads
-        self.qkv = Linear(
-            config.hidden_size, heads * config.head_dim, bias=config.qkv_bias, dtype=self.dtype, rngs=rngs
+        q, kv = Units("heads", config.num_heads, config.head_dim), Units("groups", config.num_kv_heads, config.head_dim)
+        self.qkv = heads_projection(config, (q, kv, kv), bias=config.qkv_bias, dtype=self.dtype, rngs=rngs)
+        self.out = Linear(
+            q.number * q.size,
+            config.hidden_size,
+            axes=("hidden", "heads"),
+            quantizable=True,
+            dtype=self.dtype,
+            rngs=rngs,
         )
-        self.out = Linear(config.num_heads * config.head_dim, config.hidden_size, dtype=self.dtype, rngs=rngs)
         self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
 
-    def __call__(self, x: jax.Array, lengths: ArrayLike, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(self, x: jax.Array, lengths: ArrayLike | LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
         """Attends within each sequence of a right-padded batch: `[B, T, hidden]` and `[B]` to `[B, T, hidden]`.
 
-        It keeps no cache, gives zeros in the padding, and is differentiable.
+        It keeps no cache, gives zeros in the padding, and is differentiable. A layer calls it with packed rows
+        `[T, hidden]` instead, and for `lengths` with its `LayerContext`, which holds the lengths and the cache.
         """
+        if isinstance(lengths, LayerContext):
+            return self.collectives.sum(self.partial(x, lengths, backend=backend))
         if x.ndim != 3 or x.shape[-1] != self.config.hidden_size:
             raise ValueError(f"x has shape {x.shape}; it must be [batch, tokens, {self.config.hidden_size}]")
-        if self.mesh is not None:
+        if self.collectives.layout is not None:
             raise ValueError("this attention is part of a sharded model; call the model, or load it with no mesh")
         batch, width, _ = x.shape
         spans = whole_sequences(lengths, batch, width, self.config.block_size)
-        rows = Rows.of(spans, batch * width, self.config)
-        cache = self.init_cache(spans.page_table.size)
-        out, _, _ = self.forward(pack(jnp.asarray(x), spans), cache, rows, backend=backend)
-        return unpack(out, spans)
+        context = LayerContext(Rows.of(spans, batch * width, self.config), self.init_cache(spans.page_table.size))
+        return unpack(self.partial(pack(jnp.asarray(x), spans), context, backend=backend), spans)
+
+    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+        """Appends the packed rows `x` to the cache and attends. Returns what this device's heads add to the output."""
+        q, index_q, context.cache = self.append(x, context.cache, context.rows, backend=backend)
+        heads = self._attend(q, index_q, context, backend)
+        return partial_result(self.out, self.collectives, heads.reshape(len(heads), -1), backend=backend)
 
     def init_cache(
         self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
     ) -> pk.Cache:
         return self._pages(num_pages, kv_dtype, 0, self.dtype)
-
-    def forward(
-        self,
-        x: jax.Array,
-        cache: pk.Cache,
-        rows: Rows,
-        *,
-        blocks: jax.Array | None = None,
-        backend: pk.Backend = "auto",
-    ) -> tuple[jax.Array, pk.Cache, jax.Array | None]:
-        """Appends the packed rows `x` to the cache and attends. Returns the output, the cache and the blocks read."""
-        if blocks is not None:
-            raise ValueError("blocks must be None in a dense layer, which reads every block")
-        q, _, cache = self.append(x, cache, rows, backend=backend)
-        heads = pk.dense_attention(q, cache, rows.spans, backend=backend)
-        return self._output(heads, backend), cache, None
 
     def append(
         self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
@@ -90,11 +102,11 @@ class Attention(nnx.Module):
                     "make the cache with the model's init_cache"
                 )
         qkv, index_qk = self._project(x, backend)
+        qkv, index_qk, gains = self._normalised(qkv.reshape(len(x), -1, self.config.head_dim), index_qk)
         # The kernel adds the norms' offset to their weights, which would otherwise take a launch each.
-        gains = pk.Gains(*(None if norm is None else norm.weight[...] for norm in self._head_norms()))
         return pk.rotate_and_append(
             cache,
-            qkv.reshape(len(x), -1, self.config.head_dim),
+            qkv,
             index_qk,
             rows.spans,
             rope=rows.rope,
@@ -104,26 +116,38 @@ class Attention(nnx.Module):
             backend=backend,
         )
 
-    def _output(self, heads: jax.Array, backend: pk.Backend) -> jax.Array:
-        return sum_shares(self.out(heads.reshape(len(heads), -1), backend=backend), self.mesh)
+    def _attend(self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.Backend) -> jax.Array:
+        if context.forced.blocks is not None:
+            raise ValueError("blocks must be None in a dense layer, which reads every block")
+        return pk.dense_attention(q, context.cache, context.rows.spans, backend=backend)
 
     def _project(self, x: jax.Array, backend: pk.Backend) -> tuple[jax.Array, jax.Array | None]:
         """The main heads, end to end, and the index heads."""
         return self.qkv(x, backend=backend), None
 
-    def _head_norms(self) -> list[RMSNorm | None]:
-        """In the order of `pk.Gains`."""
-        return [self.q_norm, self.k_norm]
+    def _normalised(self, qkv: jax.Array, index_qk: Any) -> tuple[jax.Array, Any, pk.Gains]:
+        """The heads, after the norms that `rotate_and_append` cannot apply, and the weights of those that it can."""
+        groups = local_heads(self.config, self.collectives.layout).num_kv_heads
+        qkv, q_gain = self._norm(self.q_norm, qkv, slice(-2 * groups))
+        qkv, k_gain = self._norm(self.k_norm, qkv, slice(-2 * groups, -groups))
+        return qkv, index_qk, pk.Gains(q_gain, k_gain)
+
+    def _norm(self, norm: RMSNorm | None, heads: jax.Array, own: slice) -> tuple[jax.Array, jax.Array | None]:
+        if norm is None:
+            return heads, None
+        if can_fuse(norm) and (norm.eps, norm.offset) == (self.config.norm_eps, self.config.norm_offset):
+            return heads, norm.weight[...]
+        return heads.at[:, own].set(norm(heads[:, own])), None
 
     def _cache_sizes(self) -> dict[str, tuple[str, int]]:
         """For each size of a cache that the kernels go by, the setting that it must equal, and that setting's value."""
-        groups = local_heads(self.config, self.mesh).num_kv_heads
+        groups = local_heads(self.config, self.collectives.layout).num_kv_heads
         return {"num_kv_heads": ("num_kv_heads", groups), "head_dim": ("head_dim", self.config.head_dim)}
 
     def _pages(self, num_pages: int, kv_dtype: DTypeLike | None, index_dim: int, index_dtype: DTypeLike) -> pk.Cache:
         return pk.init_cache(
             num_pages,
-            num_kv_heads=local_heads(self.config, self.mesh).num_kv_heads,
+            num_kv_heads=local_heads(self.config, self.collectives.layout).num_kv_heads,
             head_dim=self.config.head_dim,
             index_dim=index_dim,
             page_size=self.config.block_size,
@@ -132,6 +156,7 @@ class Attention(nnx.Module):
         )
 
 
+@fusable
 class SparseAttention(Attention):
     """MiniMax Sparse Attention: each token reads only `config.top_k` blocks of keys, chosen anew for each KV group.
 
@@ -151,8 +176,8 @@ class SparseAttention(Attention):
     ) -> None:
         super().__init__(config, dtype=dtype, rngs=rngs)
         self.index_dtype = cache_dtype("index_dtype", index_dtype, self.dtype)
-        heads = config.num_kv_heads + 1
-        self.index_qk = Linear(config.hidden_size, heads * config.index_dim, dtype=self.dtype, rngs=rngs)
+        heads = Units("groups", config.num_kv_heads, config.index_dim), Units("index_key", 1, config.index_dim)
+        self.index_qk = heads_projection(config, heads, dtype=self.dtype, rngs=rngs)
         self.index_q_norm = RMSNorm(config.index_dim, config)
         self.index_k_norm = RMSNorm(config.index_dim, config)
 
@@ -161,28 +186,6 @@ class SparseAttention(Attention):
     ) -> pk.Cache:
         index_dtype = cache_dtype("index_dtype", index_dtype, self.index_dtype)
         return self._pages(num_pages, kv_dtype, self.config.index_dim, index_dtype)
-
-    def forward(
-        self,
-        x: jax.Array,
-        cache: pk.Cache,
-        rows: Rows,
-        *,
-        blocks: jax.Array | None = None,
-        backend: pk.Backend = "auto",
-    ) -> tuple[jax.Array, pk.Cache, jax.Array | None]:
-        """As `Attention.forward`. Given `blocks`, int32 `[T, G, top_k]`, it reads those, except in rows of -1."""
-        if self.config.attend_densely:
-            return super().forward(x, cache, rows, blocks=blocks, backend=backend)
-        q, index_q, cache = self.append(x, cache, rows, backend=backend)
-        assert index_q is not None
-        if self.selector is None:
-            chosen = self.select(index_q, cache, rows, backend=backend)
-        else:
-            chosen = self.selector(q, index_q, cache, rows.spans, self.config)
-        blocks = overruled(chosen, blocks)
-        heads = pk.sparse_attention(q, cache, blocks, rows.spans, backend=backend)
-        return self._output(heads, backend), cache, blocks
 
     def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto") -> jax.Array:
         """The blocks that each row and group reads: int32 `[T, G, top_k]`, rising, then -1."""
@@ -196,12 +199,27 @@ class SparseAttention(Attention):
             backend=backend,
         )
 
+    def _attend(self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.Backend) -> jax.Array:
+        if self.config.attend_densely:
+            return super()._attend(q, index_q, context, backend)
+        assert index_q is not None
+        cache, rows = context.cache, context.rows
+        if self.selector is None:
+            chosen = self.select(index_q, cache, rows, backend=backend)
+        else:
+            chosen = self.selector(q, index_q, cache, rows.spans, self.config)
+        context.blocks = overruled(chosen, context.forced.blocks)
+        return pk.sparse_attention(q, cache, context.blocks, rows.spans, backend=backend)
+
     def _project(self, x: jax.Array, backend: pk.Backend) -> tuple[jax.Array, jax.Array]:
         qkv, index_qk = project(x, [self.qkv, self.index_qk], backend=backend)
         return qkv, index_qk.reshape(len(x), -1, self.config.index_dim)
 
-    def _head_norms(self) -> list[RMSNorm | None]:
-        return [self.q_norm, self.k_norm, self.index_q_norm, self.index_k_norm]
+    def _normalised(self, qkv: jax.Array, index_qk: Any) -> tuple[jax.Array, Any, pk.Gains]:
+        qkv, index_qk, gains = super()._normalised(qkv, index_qk)
+        index_qk, q_gain = self._norm(self.index_q_norm, index_qk, slice(-1))
+        index_qk, k_gain = self._norm(self.index_k_norm, index_qk, slice(-1, None))
+        return qkv, index_qk, gains._replace(index_q=q_gain, index_k=k_gain)
 
     def _cache_sizes(self) -> dict[str, tuple[str, int]]:
         sizes = super()._cache_sizes() | {"index_dim": ("index_dim", self.config.index_dim)}

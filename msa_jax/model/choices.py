@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from msa_jax.config import ModelConfig
-from msa_jax.parallel.collectives import gather, rank
-from msa_jax.parallel.mesh import MODEL, Mesh, axis_size, local_heads
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import MODEL, local_heads
 
 
 class Choices(NamedTuple):
@@ -81,12 +81,12 @@ def from_table(table: Any, config: ModelConfig) -> list[Choices]:
     return [Choices(*(shape and take(shape) for shape in layer)) for layer in token_shapes(config)]
 
 
-def own_groups(choices: Sequence[Choices], config: ModelConfig, mesh: Mesh | None) -> list[Choices]:
+def own_groups(choices: Sequence[Choices], config: ModelConfig, collectives: Collectives) -> list[Choices]:
     """Under `shard_map`: only the blocks of the KV groups that this device holds."""
-    if mesh is None:
+    if collectives.size(MODEL) == 1:
         return list(choices)
-    first = rank(mesh, MODEL) * config.num_kv_heads // mesh.shape[MODEL]
-    count = local_heads(config, mesh).num_kv_heads
+    first = collectives.rank(MODEL) * config.num_kv_heads // collectives.size(MODEL)
+    count = local_heads(config, collectives.layout).num_kv_heads
     return [
         layer
         if layer.blocks is None
@@ -95,14 +95,13 @@ def own_groups(choices: Sequence[Choices], config: ModelConfig, mesh: Mesh | Non
     ]
 
 
-def all_groups(choices: Sequence[Choices], config: ModelConfig, mesh: Mesh | None) -> list[Choices]:
+def all_groups(choices: Sequence[Choices], config: ModelConfig, collectives: Collectives) -> list[Choices]:
     """The inverse of `own_groups`. Of the devices that hold copies of a group, the first counts."""
-    copies = max(axis_size(mesh, MODEL) // config.num_kv_heads, 1)
-
-    def gathered(blocks: jax.Array) -> jax.Array:
-        return gather(blocks, mesh, MODEL, dim=-2)[..., ::copies, :]
-
+    if collectives.size(MODEL) == 1:
+        return list(choices)
+    copies = max(collectives.size(MODEL) // config.num_kv_heads, 1)
+    gathered = collectives.gather([layer.blocks for layer in choices], MODEL, dim=-2)
     return [
-        layer if mesh is None or layer.blocks is None else layer._replace(blocks=gathered(layer.blocks))
-        for layer in choices
+        layer if blocks is None else layer._replace(blocks=blocks[..., ::copies, :])
+        for layer, blocks in zip(choices, gathered, strict=True)
     ]

@@ -7,39 +7,48 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
-from msa_jax.model.linear import Linear, random_weight
-from msa_jax.parallel.collectives import expert_rank, gather, scatter_sums, sum_shares
-from msa_jax.parallel.mesh import DATA, Mesh, axis_size, expert_axes
+from msa_jax.model.context import LayerContext
+from msa_jax.model.fusion import can_fuse, fusable, partial_result
+from msa_jax.model.linear import Linear, bare_weight
+from msa_jax.model.weights import random_weight
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import DATA, expert_axes
+from msa_jax.parallel.placement import Units
+from pallas_kernels.products.quantized import Weight
 from pallas_kernels.router import choose_experts
+from pallas_kernels.router.reference import choose_by_logits
 
 
+@fusable
 class MLP(nnx.Module):
     """A gated MLP. One projection yields the gate, then the value that it multiplies."""
 
-    mesh: Mesh | None = None
+    collectives = Collectives()
 
     def __init__(self, config: ModelConfig, width: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.gate_up = Linear(config.hidden_size, 2 * width, dtype=dtype, rngs=rngs)
-        self.down = Linear(width, config.hidden_size, dtype=dtype, rngs=rngs)
+        hidden, gate_and_up = config.hidden_size, (Units("width", width),) * 2
+        self.gate_up = Linear(hidden, 2 * width, axes=(gate_and_up, "hidden"), quantizable=True, dtype=dtype, rngs=rngs)
+        self.down = Linear(width, hidden, axes=("hidden", "width"), quantizable=True, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array, *, backend: pk.Backend = "auto") -> jax.Array:
-        return sum_shares(self.share(x, backend), self.mesh)
+    def __call__(self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
+        return self.collectives.sum(self.partial(x, context, backend=backend))
 
-    def share(self, x: jax.Array, backend: pk.Backend) -> jax.Array:
+    def partial(self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
         """What this device's part of the width adds to the output."""
         gate, up = jnp.split(self.gate_up(x, backend=backend), 2, axis=-1)
         if self.config.activation == "silu":
             inner = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
         else:
             inner = pk.swiglu(gate, up, self.config.swiglu_alpha, self.config.swiglu_limit)
-        return self.down(inner, backend=backend)
+        return partial_result(self.down, self.collectives, inner, backend=backend)
 
 
+@fusable
 class MoE(nnx.Module):
     """A few routed experts for each token, plus one expert that all tokens share."""
 
-    mesh: Mesh | None = None
+    collectives = Collectives()
 
     def __init__(self, config: ModelConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -47,57 +56,65 @@ class MoE(nnx.Module):
         # The router stays in float32: a rounding error here changes which experts run.
         self.router = Linear(hidden, experts, dtype=jnp.float32, rngs=rngs)
         self.router_bias = nnx.Param(jnp.zeros(experts, jnp.float32))
-        self.gate_up = random_weight((experts, 2 * width, hidden), dtype, rngs)
-        self.down = random_weight((experts, hidden, width), dtype, rngs)
+        gate_and_up = (Units("expert_width", width),) * 2
+        self.gate_up = random_weight(
+            (experts, 2 * width, hidden), dtype, rngs, axes=("experts", gate_and_up, "hidden"), quantizable=True
+        )
+        self.down = random_weight(
+            (experts, hidden, width), dtype, rngs, axes=("experts", "hidden", "expert_width"), quantizable=True
+        )
         self.shared = MLP(config, config.shared_width, dtype=dtype, rngs=rngs)
 
-    def __call__(
-        self, x: jax.Array, live: jax.Array, *, experts: jax.Array | None = None, backend: pk.Backend = "auto"
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns the output and the experts used, int32 `[T, k]`. Given `experts`, it uses those.
+    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+        """A row that is not live goes to no expert, and yields zeros."""
+        return self.collectives.sum(self.partial(x, context, backend=backend))
 
-        A row of -1 in them is chosen as usual. A row that is not `live` goes to no expert (-1) and yields zeros.
-        """
-        config, mesh = self.config, self.mesh
-        experts, weights = self.route(x, live, forced=experts, backend=backend)
-        gate_up, down = self.gate_up.get_value(), self.down.get_value()
-        # The shared expert is one more group of the routed experts' products, unless those take other ranks' rows too.
-        joined = axis_size(mesh, DATA) == 1
-        shared = self.shared.gate_up.weight.get_value(), self.shared.down.weight.get_value()
+    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+        """What this device's part of the experts adds to the output."""
+        config, collectives, live = self.config, self.collectives, context.rows.live
+        context.experts, weights = self.route(x, live, forced=context.forced.experts, backend=backend)
 
-        # A device runs its part of the experts on the rows of every `data` rank, and each rank gets its own back.
+        # A device runs its experts on the rows of every `data` rank, and each rank gets its own rows back.
         # The experts of other devices fall outside the local range, and so add nothing here.
-        chosen = gather(experts, mesh, DATA, ids_below=config.num_experts)
-        first_expert = expert_rank(mesh, expert_axes(config, mesh), chosen, config.num_experts) * down.shape[0]
-        share = pk.expert_mlp(
-            gather(x, mesh, DATA),
-            chosen - first_expert,
-            gather(weights, mesh, DATA),
+        chosen, (rows, weights, all_live) = collectives.gather_ids(
+            context.experts, (x, weights, live), DATA, config.num_experts
+        )
+        gate_up, down, shared = self.gate_up.get_value(), self.down.get_value(), self._shared_as_expert()
+        routed = pk.expert_mlp(
+            rows,
+            collectives.own_experts(chosen, expert_axes(config, collectives.layout), down.shape[0]),
+            weights,
             gate_up,
             down,
-            gather(live, mesh, DATA),
-            shared=shared if joined else None,
+            all_live,
+            shared=shared,
             total_experts=config.num_experts,
             alpha=config.swiglu_alpha,
             limit=config.swiglu_limit,
             backend=backend,
         )
-        share = scatter_sums(share, mesh, DATA)
-        if not joined:
-            share += self.shared.share(jnp.where(live[:, None], x, 0), backend)
-        return sum_shares(share, mesh), experts
+        routed = collectives.scatter(routed, DATA)
+        if shared is not None:
+            return routed
+        x = jnp.where(live[:, None], x, 0)
+        return routed + partial_result(self.shared, collectives, x, context, backend=backend)
 
     def route(
         self, x: jax.Array, live: jax.Array, *, forced: jax.Array | None = None, backend: pk.Backend = "auto"
     ) -> tuple[jax.Array, jax.Array]:
         """Each row's experts and their weights. The bias steers the choice, but has no part in the weights."""
-        return choose_experts(
-            x,
-            self.router.weight[...],
-            self.router_bias[...],
-            live,
-            k=self.config.experts_per_token,
-            scale=self.config.routed_scale,
-            forced=forced,
-            backend=backend,
-        )
+        bias, k, scale = self.router_bias[...], self.config.experts_per_token, self.config.routed_scale
+        if bare_weight(self.router) is not None:
+            return choose_experts(
+                x, self.router.weight[...], bias, live, k=k, scale=scale, forced=forced, backend=backend
+            )
+        logits = self.router(jnp.where(live[:, None], x, 0).astype(jnp.float32), backend=backend)
+        return choose_by_logits(logits, bias, live, forced, k=k, scale=scale)
+
+    def _shared_as_expert(self) -> tuple[Weight, Weight] | None:
+        """The shared expert's weights, if it can run as one more group of the routed experts' products."""
+        # With several `data` ranks, those products take the other ranks' rows too.
+        if self.collectives.size(DATA) > 1 or not can_fuse(self.shared) or self.shared.config != self.config:
+            return None
+        gate_up, down = bare_weight(self.shared.gate_up), bare_weight(self.shared.down)
+        return None if gate_up is None or down is None else (gate_up, down)

@@ -6,10 +6,12 @@ from flax import nnx
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.model.fusion import fusable
 from pallas_kernels.norm import add_and_norm
 from pallas_kernels.norm.reference import rms_norm
 
 
+@fusable
 class RMSNorm(nnx.Module):
     """Normalises the last axis in float32 and multiplies by `config.norm_offset + weight`."""
 

@@ -1,4 +1,4 @@
-"""The decoder layer and the whole text model."""
+"""The whole text model."""
 
 import dataclasses
 import functools
@@ -15,15 +15,19 @@ from jax.typing import ArrayLike, DTypeLike
 import pallas_kernels as pk
 from msa_jax.checks import checked_bool
 from msa_jax.config import ModelConfig
-from msa_jax.model.attention import Attention, SparseAttention, check_config_and_rngs
+from msa_jax.model.attention import SparseAttention, check_config_and_rngs
 from msa_jax.model.choices import Choices, Forced, all_groups, own_groups
+from msa_jax.model.context import LayerContext
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
 from msa_jax.model.forcing import as_batch
-from msa_jax.model.linear import Linear, Vocabulary
-from msa_jax.model.mlp import MLP, MoE
+from msa_jax.model.layer import DecoderLayer, MTPModule, run_layer
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows, check_tokens, checked_batch, pack, unpack, whole_sequences
+from msa_jax.model.residual import Residual
 from msa_jax.model.selector import Rule, selectors
+from msa_jax.model.vocabulary import Embedding, OutputHead, Vocabulary
+from msa_jax.model.weights import axes_of, with_copies_tied
+from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import DATA, Mesh
 from msa_jax.parallel.placement import placement
 
@@ -37,90 +41,6 @@ class Trace(NamedTuple):
     choices: tuple[Choices, ...]
 
 
-class LayerOutput(NamedTuple):
-    entering: jax.Array  # The stream that entered the layer. The one that leaves it is `x + update`.
-    x: jax.Array
-    update: jax.Array
-    cache: pk.Cache
-    choices: Choices
-
-
-class DecoderLayer(nnx.Module):
-    """Attention, dense or sparse, then an MLP or experts; each reads a normalised stream and adds to it."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        *,
-        sparse: bool,
-        moe: bool,
-        dtype: DTypeLike,
-        index_dtype: DTypeLike | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.attention_norm = RMSNorm(config.hidden_size, config)
-        self.attention = (
-            SparseAttention(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
-            if sparse
-            else Attention(config, dtype=dtype, rngs=rngs)
-        )
-        self.mlp_norm = RMSNorm(config.hidden_size, config)
-        self.mlp = (
-            MoE(config, dtype=dtype, rngs=rngs) if moe else MLP(config, config.dense_width, dtype=dtype, rngs=rngs)
-        )
-
-    def __call__(
-        self, x: jax.Array, cache: pk.Cache, rows: Rows, *, forced: Choices | None = None, backend: pk.Backend = "auto"
-    ) -> tuple[jax.Array, pk.Cache, Choices]:
-        out = self.forward(x, jnp.zeros_like(x), cache, rows, forced=forced, backend=backend)
-        return out.x + out.update, out.cache, out.choices
-
-    def forward(
-        self,
-        x: jax.Array,
-        update: jax.Array,
-        cache: pk.Cache,
-        rows: Rows,
-        *,
-        forced: Choices | None = None,
-        backend: pk.Backend = "auto",
-    ) -> LayerOutput:
-        """The layer on the stream `x + update`. It leaves its own last sum to the next norm, which saves a launch."""
-        blocks, experts = forced or Choices()
-        entering, normed = self.attention_norm.of_sum(x, update, backend=backend)
-        update, cache, blocks = self.attention.forward(normed, cache, rows, blocks=blocks, backend=backend)
-        x, normed = self.mlp_norm.of_sum(entering, update, backend=backend)
-        if isinstance(self.mlp, MoE):
-            update, experts = self.mlp(normed, rows.live, experts=experts, backend=backend)
-        else:
-            update = self.mlp(normed, backend=backend)
-        return LayerOutput(entering, x, update, cache, Choices(blocks, experts))
-
-
-class MTPModule(nnx.Module):
-    """Multi-token prediction: one more layer, which looks one token further ahead than the hidden state it is given.
-
-    It uses the model's embedding and head. `norm` comes before the head, and the next module reads the output as it is.
-    """
-
-    def __init__(self, config: ModelConfig, *, dtype: DTypeLike, index_dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
-        self.embed_norm = RMSNorm(config.hidden_size, config)
-        self.hidden_norm = RMSNorm(config.hidden_size, config)
-        self.merge = Linear(2 * config.hidden_size, config.hidden_size, dtype=dtype, rngs=rngs)
-        self.layer = DecoderLayer(config, sparse=True, moe=True, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
-        self.norm = RMSNorm(config.hidden_size, config)
-
-    def __call__(
-        self, embedding: jax.Array, hidden: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
-    ) -> tuple[jax.Array, pk.Cache]:
-        """`embedding` is that of the token that `hidden` predicts."""
-        x = self.merge(
-            jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(hidden)], axis=-1), backend=backend
-        )
-        x, cache, _ = self.layer(x, cache, rows, backend=backend)
-        return x, cache
-
-
 class Transformer(nnx.Module):
     """MiniMax-M3's text model. With no sparse layers and no experts, it is also Llama.
 
@@ -132,7 +52,7 @@ class Transformer(nnx.Module):
     run under `shard_map`.
     """
 
-    mesh: Mesh | None = None
+    collectives = Collectives()
     vision: Any = None
     """The `VisionTower`, if it was loaded. Nothing here calls it: its vectors come in through `trace`."""
 
@@ -149,14 +69,14 @@ class Transformer(nnx.Module):
         self.config = config
         self.dtype = dtype = parse_dtype("dtype", dtype, MODEL_DTYPES)
         self.index_dtype = cache_dtype("index_dtype", index_dtype, self.dtype)
-        self.embed = Vocabulary(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+        self.embed = Embedding(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
         self.layers = nnx.List(
             DecoderLayer(config, sparse=sparse, moe=moe, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
             for sparse, moe in zip(config.sparse_layers, config.moe_layers, strict=True)
         )
         self.norm = RMSNorm(config.hidden_size, config)
         self.head = (
-            None if config.tie_embeddings else Vocabulary(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
+            None if config.tie_embeddings else OutputHead(config.hidden_size, config.vocab_size, dtype=dtype, rngs=rngs)
         )
         self.mtp = nnx.List(
             MTPModule(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs) for _ in range(mtp_modules)
@@ -191,10 +111,10 @@ class Transformer(nnx.Module):
         self, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.Backend
     ) -> tuple[jax.Array, list[Choices]]:
         if forced is not None:
-            forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.mesh))
+            forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.collectives))
         caches = self.init_cache(spans.page_table.size)
         trace = self.trace(pack(tokens, spans), caches, spans, forced=forced, backend=backend)
-        choices = all_groups(trace.choices, self.config, self.mesh) if capture else []
+        choices = all_groups(trace.choices, self.config, self.collectives) if capture else []
         return self.logits(unpack(trace.hidden, spans)), jax.tree.map(lambda ids: unpack(ids, spans, -1), choices)
 
     def reconfigured(
@@ -222,7 +142,7 @@ class Transformer(nnx.Module):
         model = nnx.merge(*nnx.split(self), copy=False)
         model.set_attributes(config=config, index_dtype=index_dtype)
         if selector is not None:
-            for layer, own in selectors(selector, config, self.mesh).items():
+            for layer, own in selectors(selector, config, self.collectives.layout).items():
                 attention = model.layers[layer].attention
                 assert isinstance(attention, SparseAttention)
                 attention.selector = own
@@ -258,29 +178,34 @@ class Transformer(nnx.Module):
         alike traced and lowered as one function, which saves most of the time that a compile cache cannot.
         """
 
-        def run(layer: DecoderLayer, x: jax.Array, update: jax.Array, cache: pk.Cache, rows: Rows, force: Any) -> Any:
-            return layer.forward(x, update, cache, rows, forced=force, backend=backend)
+        def run(layer: DecoderLayer, stream: Residual, cache: pk.Cache, rows: Rows, force: Choices | None) -> Any:
+            context = LayerContext(rows, cache, force or Choices())
+            entering, stream = run_layer(layer, stream, context, self.collectives, backend)
+            return entering, stream, context.cache, context.choices
 
-        run_layer: Any = jax.jit(run) if trace_once else run
+        step: Any = jax.jit(run) if trace_once else run
         if len(caches) != len(self.layers):
             raise ValueError(f"caches holds {len(caches)} caches; it must hold {len(self.layers)}, one for each layer")
         rows = Rows.of(spans, len(tokens), self.config)
         if embeddings is None and not any(isinstance(x, jax.core.Tracer) for x in (tokens, rows.live)):
             check_tokens(np.asarray(tokens)[np.asarray(rows.live)], self.config)
-        x = jnp.where(rows.live[:, None], self.embed.lookup(tokens) if embeddings is None else embeddings, 0)
-        update = jnp.zeros_like(x)
+        stream = Residual(jnp.where(rows.live[:, None], self.embed(tokens) if embeddings is None else embeddings, 0))
         residuals, extended, choices = [], [], []
         for layer, cache, force in zip(self.layers, caches, forced or [Choices()] * len(self.layers), strict=True):
-            entering, x, update, cache, chosen = run_layer(layer, x, update, cache, rows, force)
+            entering, stream, cache, chosen = step(layer, stream, cache, rows, force)
             residuals.append(entering)
             extended.append(cache)
             choices.append(chosen)
-        x, hidden = self.norm.of_sum(x, update, backend=backend)
+        x, hidden = stream.normed(self.norm, self.collectives, backend)
         return Trace(hidden, tuple(extended), (*residuals, x), tuple(choices))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """`[..., hidden]` to float32 `[..., vocab]`."""
         return self.output_head.logits(hidden)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.collectives.mesh
 
     @property
     def output_head(self) -> Vocabulary:
@@ -305,10 +230,11 @@ def _call_on_mesh(
         spans = whole_sequences(lengths, len(tokens), tokens.shape[1], config.block_size)
         return nnx.merge(graph, state)._whole(tokens, spans, forced, capture, backend)
 
-    def specs(path: tuple, variable: nnx.Variable) -> nnx.Variable:
-        where = placement(".".join(map(str, path)), variable.get_value(), config, mesh)
-        return jax.tree.map(lambda x: where.sharding(mesh, x.ndim).spec, variable)
+    def specs(_: tuple, weight: nnx.Variable) -> nnx.Variable:
+        where = placement(axes_of(weight), config, mesh)
+        return jax.tree.map(lambda x: where.sharding(mesh, x.ndim).spec, weight)
 
+    state = nnx.map_state(lambda _, weight: with_copies_tied(weight, config, mesh), state)
     in_specs, empty = (nnx.map_state(specs, state), P(DATA), P(DATA), P(DATA)), -len(tokens) % mesh.shape[DATA]
     run = jax.shard_map(share, mesh=mesh, in_specs=in_specs, out_specs=P(DATA), check_vma=False)
     batch = jax.tree.map(lambda x: jnp.pad(x, [(0, empty)] + [(0, 0)] * (x.ndim - 1)), (tokens, lengths, forced))

@@ -22,25 +22,6 @@ from pallas_kernels.products.packed import PATCH
 DATA, MODEL = AXES = ("data", "model")
 
 
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """In a model, it takes the place of a mesh of which only the first device is there, to time that device's work.
-
-    Its arrays are plain ones, and the numbers that it computes mean nothing.
-    """
-
-    data: int
-    model: int
-
-    @property
-    def shape(self) -> dict[str, int]:
-        return {DATA: self.data, MODEL: self.model}
-
-    @property
-    def size(self) -> int:
-        return self.data * self.model
-
-
 type Mesh = jax.sharding.Mesh | AbstractMesh
 
 

@@ -76,7 +76,7 @@ class Excerpts:
         return {tensor.name: _to_torch(tensor.read()) for tensor in tensors}
 
     def _values(self, parameter: str) -> dict[str, Any]:
-        weight = self._checkpoint.read({parameter: None}, progress=False)[parameter]
+        weight = self._checkpoint.read([parameter], progress=False)[parameter]
         config = self._checkpoint.model.config
         tensors = exported_tensors(parameter, weight, config, jnp.dtype(self._dtype), self._has_tower)
         return {name: _to_torch(values) for name, values in tensors.items()}

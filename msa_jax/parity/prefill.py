@@ -15,8 +15,9 @@ import numpy as np
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.choices import Choices, token_shapes
+from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.packing import Rows, whole_sequences
-from msa_jax.model.transformer import DecoderLayer, Transformer
+from msa_jax.model.transformer import Transformer
 from msa_jax.parity import probes
 from msa_jax.parity.dump import Recording
 from msa_jax.parity.measures import overlap, row_errors, tolerance_for
@@ -37,7 +38,7 @@ def judge(
     config = model.config
     rows = Rows.of(whole_sequences(np.array([len(tokens)]), 1, len(tokens), config.block_size), len(tokens), config)
     # Two streams run through the whole model: one with the recorded choices, and one with its own.
-    replayed = free = read_part(source, EMBEDDING).lookup(tokens)
+    replayed = free = read_part(source, EMBEDDING)(tokens)
     if image is not None:  # The tower is judged apart. So only the free stream starts from our vectors.
         replayed = replayed.at[: len(image)].set(theirs.tower[-1].astype(model.dtype))
         free = free.at[: len(image)].set(image)

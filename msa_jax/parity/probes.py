@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from msa_jax.model.attention import SparseAttention
 from msa_jax.model.choices import Choices
+from msa_jax.model.context import LayerContext
+from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
-from msa_jax.model.transformer import DecoderLayer, Transformer
+from msa_jax.model.transformer import Transformer
 from msa_jax.weights.layers import Head
 from pallas_kernels.products.quantized import widened
 
@@ -51,8 +53,7 @@ def selection(
 def attention(
     layer: DecoderLayer, x: jax.Array, rows: Rows, blocks: jax.Array | None, backend: pk.Backend
 ) -> jax.Array:
-    cache = layer.attention.init_cache(rows.spans.page_table.size)
-    return layer.attention.forward(layer.attention_norm(x), cache, rows, blocks=blocks, backend=backend)[0]
+    return layer.attention(layer.attention_norm(x), _context(layer, rows, Choices(blocks)), backend=backend)
 
 
 def attention_steps(
@@ -131,14 +132,12 @@ def routing(layer: DecoderLayer, x: jax.Array, backend: pk.Backend) -> tuple[jax
 
 @_jit
 def mlp(layer: DecoderLayer, x: jax.Array, rows: Rows, experts: jax.Array | None, backend: pk.Backend) -> jax.Array:
-    if isinstance(layer.mlp, MoE):
-        return layer.mlp(layer.mlp_norm(x), rows.live, experts=experts, backend=backend)[0]
-    return layer.mlp(layer.mlp_norm(x), backend=backend)
+    return layer.mlp(layer.mlp_norm(x), _context(layer, rows, Choices(experts=experts)), backend=backend)
 
 
 @_jit
 def whole_layer(layer: DecoderLayer, x: jax.Array, rows: Rows, forced: Choices, backend: pk.Backend) -> jax.Array:
-    return layer(x, layer.attention.init_cache(rows.spans.page_table.size), rows, forced=forced, backend=backend)[0]
+    return layer(x, _context(layer, rows, forced), backend=backend)
 
 
 @jax.jit
@@ -153,6 +152,10 @@ def whole_model(
     """The residual streams and the logits."""
     trace = model.trace(tokens, model.init_cache(spans.page_table.size), spans, forced=forced, backend=backend)
     return trace.residuals, model.logits(trace.hidden)
+
+
+def _context(layer: DecoderLayer, rows: Rows, forced: Choices) -> LayerContext:
+    return LayerContext(rows, layer.attention.init_cache(rows.spans.page_table.size), forced)
 
 
 def _rms(x: jax.Array, axis: int | None = None) -> jax.Array:

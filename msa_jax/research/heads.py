@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 
 def attention_heads(attention: SparseAttention, x: jax.Array, *, backend: pk.Backend = "auto") -> Heads:
     """The heads that `attention` makes of `x` `[B, T, hidden]`. No gradient reaches `x` from the index heads."""
-    if not isinstance(attention, SparseAttention) or attention.mesh is not None:
+    if not isinstance(attention, SparseAttention) or attention.collectives.mesh is not None:
         raise ValueError(f"attention is a {type(attention).__name__}; it must be a SparseAttention, with no mesh")
     config = attention.config
     check_array("attention_heads", "x", x, ("B", "T", config.hidden_size))

@@ -13,8 +13,9 @@ import pallas_kernels as pk
 from msa_jax.engine.device.compiling import GPU_COMPILER_OPTIONS
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.model.choices import Choices
+from msa_jax.model.context import LayerContext
+from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.packing import Rows, whole_sequences
-from msa_jax.model.transformer import DecoderLayer
 
 
 class Chunk(NamedTuple):
@@ -104,4 +105,5 @@ def _whole_sequence(layer: DecoderLayer, stream: jax.Array) -> tuple[jax.Array, 
 def _step(
     layer: DecoderLayer, x: jax.Array, cache: pk.Cache, spans: pk.Spans, backend: pk.Backend
 ) -> tuple[jax.Array, pk.Cache, Choices]:
-    return layer(x, cache, Rows.of(spans, len(x), layer.attention.config), backend=backend)
+    context = LayerContext(Rows.of(spans, len(x), layer.attention.config), cache)
+    return layer(x, context, backend=backend), context.cache, context.choices

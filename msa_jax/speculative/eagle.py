@@ -12,10 +12,12 @@ import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
 from msa_jax.model.attention import Attention
-from msa_jax.model.linear import Linear, Vocabulary
+from msa_jax.model.context import LayerContext
+from msa_jax.model.linear import Linear
 from msa_jax.model.mlp import MLP
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.packing import Rows
+from msa_jax.model.vocabulary import Embedding
 from msa_jax.speculative.drafter import Confirmed, Drafter
 
 
@@ -42,14 +44,14 @@ class Eagle3Drafter(Drafter):
         self.config, self.num_tokens, self.taps = config, num_tokens, config.taps
         layer, width = config.layer, config.layer.hidden_size
         self.embed = nnx.data(
-            Vocabulary(width, layer.vocab_size, dtype=dtype, rngs=rngs) if config.own_embedding else None
+            Embedding(width, layer.vocab_size, dtype=dtype, rngs=rngs) if config.own_embedding else None
         )
         self.fc_norm = nnx.List(RMSNorm(config.target_hidden_size, layer) for _ in config.taps if config.fc_norm)
         self.fc = Linear(len(config.taps) * config.target_hidden_size, width, dtype=dtype, rngs=rngs)
         self.embed_norm, self.hidden_norm, self.mlp_norm, self.norm = (RMSNorm(width, layer) for _ in range(4))
         self.attention = Attention(layer, dtype=dtype, rngs=rngs)
         heads = layer.num_heads + 2 * layer.num_kv_heads
-        self.attention.qkv = Linear(2 * width, heads * layer.head_dim, dtype=dtype, rngs=rngs)
+        self.attention.qkv = Linear(2 * width, heads * layer.head_dim, quantizable=True, dtype=dtype, rngs=rngs)
         self.mlp = MLP(layer, layer.dense_width, dtype=dtype, rngs=rngs)
         self.head = Linear(width, config.draft_vocab_size, dtype=dtype, rngs=rngs)
         self.target_ids = nnx.Variable(jnp.arange(config.draft_vocab_size, dtype=jnp.int32))
@@ -64,7 +66,7 @@ class Eagle3Drafter(Drafter):
         spans, end = confirmed.spans, confirmed.end
         request, position = spans.rows(len(confirmed.tokens))
         tokens = confirmed.token_at(request, position + 1)
-        out, state = self._layer(model, tokens, self._mix(confirmed.features), state, spans, backend)
+        out, state = self._layer(model, tokens, self._mix(confirmed.features, backend), state, spans, backend)
         out = out[confirmed.row_at(jnp.arange(len(end)), end - 1)]
         drafts = [self._pick(out)]
         # A request that has stopped takes no row, so those after it move up.
@@ -78,11 +80,11 @@ class Eagle3Drafter(Drafter):
             drafts.append(self._pick(out))
         return jnp.stack(drafts, axis=1), state
 
-    def _mix(self, features: jax.Array) -> jax.Array:
+    def _mix(self, features: jax.Array, backend: pk.Backend) -> jax.Array:
         if self.config.fc_norm:
             taps = jnp.split(features, len(self.taps), axis=-1)
             features = jnp.concatenate([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], axis=-1)
-        return self.fc(features)
+        return self.fc(features, backend=backend)
 
     def _layer(
         self,
@@ -93,11 +95,11 @@ class Eagle3Drafter(Drafter):
         spans: pk.Spans,
         backend: pk.Backend,
     ) -> tuple[jax.Array, pk.Cache]:
-        embedding = (model.embed if self.embed is None else self.embed).lookup(tokens)
+        embedding = (model.embed if self.embed is None else self.embed)(tokens)
         x = jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(feature)], axis=-1)
-        update, cache, _ = self.attention.forward(x, cache, Rows.of(spans, len(x), self.config.layer), backend=backend)
-        x = feature + update
-        return x + self.mlp(self.mlp_norm(x)), cache
+        context = LayerContext(Rows.of(spans, len(x), self.config.layer), cache)
+        x = feature + self.attention(x, context, backend=backend)
+        return x + self.mlp(self.mlp_norm(x), context, backend=backend), context.cache
 
     def _pick(self, out: jax.Array) -> jax.Array:
         return self.target_ids[...][self.head(self.norm(out), jnp.float32).argmax(axis=-1)]

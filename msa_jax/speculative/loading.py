@@ -19,7 +19,7 @@ from msa_jax.weights.hugging_face.names import Pieces, Shape, spellings
 from msa_jax.weights.hugging_face.shards import Shards
 from msa_jax.weights.hugging_face.slabs import read_weights
 from msa_jax.weights.load import count_mtp_modules
-from msa_jax.weights.parameters import fill, parameters
+from msa_jax.weights.parameters import fill, specs
 from msa_jax.weights.sources import Source, pin, read_json, resolve
 
 _EAGLE_NAMES = {
@@ -113,7 +113,7 @@ def _load_eagle(draft: Eagle3Draft, model: Transformer) -> Eagle3Drafter:
         own_embedding="embed_tokens.weight" in shards.tensors or config.layer.hidden_size != model.config.hidden_size,
     )
     drafter = _abstract_eagle(config, draft, model)
-    fill(drafter, read_weights(shards.plan(parameters(drafter), config.layer, _eagle_spellings), config.layer))
+    fill(drafter, read_weights(shards.plan(specs(drafter), config.layer, _eagle_spellings), config.layer))
     drafter.target_ids.set_value(jnp.asarray(target_ids, jnp.int32))
     # The published drafts carry a copy of the target's embedding, which is 2.3 GiB.
     if drafter.embed is not None and jnp.array_equal(drafter.embed.weight[...], model.embed.weight[...]):

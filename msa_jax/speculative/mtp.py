@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from msa_jax.model import Transformer
+from msa_jax.model.context import LayerContext
 from msa_jax.model.packing import Rows
 from msa_jax.speculative.drafter import Confirmed, Drafter
 
@@ -62,12 +63,13 @@ class MTPDrafter(Drafter):
         for depth, cache in enumerate(state.caches):
             module = model.mtp[depth % len(model.mtp)]
             # The embedding is zeroed at position 0, as vLLM does.
-            embedding = model.embed.lookup(token_at(request, position + depth + 1, ahead))
-            hidden, cache = module(jnp.where(position[:, None] > 0, embedding, 0), hidden, cache, rows, backend=backend)
+            embedding = model.embed(token_at(request, position + depth + 1, ahead))
+            context = LayerContext(rows, cache)
+            hidden = module(jnp.where(position[:, None] > 0, embedding, 0), hidden, context, backend=backend)
             draft = model.output_head.likeliest(module.norm(hidden[jnp.cumsum(q_lens) - 1]))
             if depth + 1 < count:
                 ahead = ahead.at[:, depth + 1].set(jnp.where(ahead[:, depth + 1] < 0, draft, ahead[:, depth + 1]))
-            caches.append(cache)
+            caches.append(context.cache)
             drafts.append(draft)
 
         recent = jnp.arange(len(seat))[:, None], end[:, None] - count + jnp.arange(count)

@@ -1,10 +1,13 @@
 """The quantized formats, and how checkpoints spell them."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
+
+import jax
 
 import pallas_kernels as pk
 from msa_jax.config.quantization import declared_groups
+from msa_jax.model.weights import WeightSpec
 from pallas_kernels.products.quantized import GROUPS, abstract_weight
 
 MXFP8, NVFP4, MXFP4, INT4, INT4_ASYMMETRIC = "mxfp8", "nvfp4", "mxfp4", "int4", "int4-asymmetric"
@@ -43,10 +46,14 @@ class Formats(NamedTuple):
     linears: str | None = None
     experts: str | None = None
 
-    def of(self, parameter: str) -> str | None:
-        if not can_be_quantized(parameter):
+    def of(self, weight: WeightSpec) -> str | None:
+        if not weight.quantizable:
             return None
-        return self.experts if _is_experts(parameter) else self.linears
+        return self.experts if weight.is_experts else self.linears
+
+
+type FormatOf = Callable[[WeightSpec], str | None]
+"""Tells each weight's quantized format, or None for a plain one."""
 
 
 def spelling_of(weight: str, tensors: Container[str]) -> Spelling | None:
@@ -58,27 +65,17 @@ def spelling_of(weight: str, tensors: Container[str]) -> Spelling | None:
     return None
 
 
-def can_be_quantized(parameter: str) -> bool:
-    """The vocabulary is looked up by row, and it and the routers give float32, which `pk.linear` does not."""
-    linears = ("qkv.weight", "index_qk.weight", "out.weight", "gate_up.weight", "down.weight", "merge.weight")
-    return parameter.endswith(linears) or _is_experts(parameter)
-
-
-def _is_experts(parameter: str) -> bool:
-    return parameter.endswith((".gate_up", ".down"))
-
-
 def format_of(weight: Any) -> str | None:
     return weight.kind if isinstance(weight, pk.Quantized) else None
 
 
-def in_format(parameter: str, like: Any, format: str | None) -> Any:
-    """The shapes and dtypes that the weight `like` has in `format`."""
+def in_format(weight: WeightSpec, format: str | None) -> Any:
+    """The shapes and dtypes of the arrays that hold `weight` in `format`."""
     if format is None:
-        return like
-    if like.shape[-1] % GROUPS[format]:
-        raise ValueError(f"{parameter} has {like.shape[-1]} columns; {format} needs a multiple of {GROUPS[format]}")
-    return abstract_weight(format, like.shape, like.dtype)
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+    if (columns := weight.shape[-1]) % GROUPS[format]:
+        raise ValueError(f"{weight.name} has {columns} columns; {format} needs a multiple of {GROUPS[format]}")
+    return abstract_weight(format, weight.shape, weight.dtype)
 
 
 def quantization_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -49,7 +49,7 @@ def read_part(checkpoint: Checkpoint | Transformer, part: Part) -> Any:
         return part_of(checkpoint, part)
     names = _names(checkpoint.model, part)
     module = nnx.clone(part_of(checkpoint.model, part))
-    arrays = checkpoint.read({names[name]: like for name, like in parameters(module).items()}, progress=False)
+    arrays = checkpoint.read(names.values(), progress=False)
     checkpoint.check_unchanged()
     fill(module, {name: arrays[whole] for name, whole in names.items()})
     return module
@@ -72,17 +72,17 @@ def read_ahead(checkpoint: Checkpoint, parts: Sequence[Part]) -> Generator[Any, 
 
 def read_to_host(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
     """Each parameter as a save holds it, in the order of their names. The device has only one at a time."""
-    for name, like in sorted(parameters(checkpoint.model).items()):
-        weight = jax.device_get(as_stored(checkpoint.read({name: like}, progress=False)[name]))
+    for name in sorted(checkpoint.specs):
+        weight = jax.device_get(as_stored(checkpoint.read([name], progress=False)[name]))
         checkpoint.check_unchanged()
         yield name, weight
 
 
 def part_bytes(checkpoint: Checkpoint, part: Part) -> int:
     """On the device."""
-    names, wanted = _names(checkpoint.model, part), parameters(part_of(checkpoint.model, part))
+    names = _names(checkpoint.model, part)
     if manifest := checkpoint.manifest:
-        return num_bytes([in_format(name, like, manifest.quantized.get(names[name])) for name, like in wanted.items()])
+        return num_bytes([in_format(checkpoint.specs[name], manifest.quantized.get(name)) for name in names.values()])
     return num_bytes([checkpoint.stored[name].like for name in names.values()])
 
 

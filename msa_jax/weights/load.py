@@ -1,8 +1,9 @@
 """Loads a model from any source, in either format."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from flax import nnx
@@ -13,8 +14,10 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.keys import key_group
 from msa_jax.config.vision import VisionConfig, read_vision_config
 from msa_jax.model import Transformer
+from msa_jax.model.weights import WeightSpec
+from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import Mesh, check_mesh
-from msa_jax.weights.formats import Formats, can_be_quantized, declared_formats, spelling_of
+from msa_jax.weights.formats import FormatOf, Formats, declared_formats, spelling_of
 from msa_jax.weights.hugging_face import vision_names
 from msa_jax.weights.hugging_face.names import count_mtp, spellings
 from msa_jax.weights.hugging_face.shards import (
@@ -27,8 +30,8 @@ from msa_jax.weights.hugging_face.shards import (
 )
 from msa_jax.weights.hugging_face.slabs import Readers, read_weights
 from msa_jax.weights.orbax.saved import MANIFEST, Manifest, restore
-from msa_jax.weights.parameters import abstract_model, fill, parameters
-from msa_jax.weights.placing import set_mesh
+from msa_jax.weights.parameters import abstract_model, fill, specs
+from msa_jax.weights.placing import set_collectives
 from msa_jax.weights.sources import Source, pin, read_json, resolve
 
 _EMBEDDING = "embed_tokens.weight"
@@ -123,19 +126,24 @@ class Checkpoint:
                 # As in Transformers, a head that is stored counts for more than the config's word that there is none.
                 untied = dataclasses.replace(config, tie_embeddings=False)
                 self.model = abstract_model(untied, dtype, index_dtype, modules, tower)
-            self.stored = self.shards.plan(parameters(self.model), config, extras_allowed=True)
+            self.stored = self.shards.plan(specs(self.model), config, extras_allowed=True)
             if self.shards.readable:
                 break
         self.fingerprint = self._fingerprint()
 
+    @functools.cached_property
+    def specs(self) -> dict[str, WeightSpec]:
+        return specs(self.model)
+
     def load(self) -> Transformer:
         model = nnx.clone(self.model)
-        fill(model, self.read(parameters(model)))
-        set_mesh(model, self.mesh)
+        fill(model, self.read(self.specs))
+        set_collectives(model, Collectives(self.mesh))
         return model
 
-    def read(self, wanted: Mapping[str, Any], progress: bool = True) -> dict[str, Any]:
-        """Some of `parameters(self.model)`, on their devices."""
+    def read(self, names: Iterable[str], progress: bool = True) -> dict[str, Any]:
+        """These parameters, on their devices."""
+        wanted = {name: self.specs[name] for name in names}
         if self.manifest:
             return restore(self.source, self.manifest, wanted, self.mesh, progress)
         stored = {name: self.stored[name] for name in wanted}
@@ -156,18 +164,19 @@ class Checkpoint:
         return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
-def stored_formats(source: Source) -> Callable[[str], str | None]:
+def stored_formats(source: Source) -> FormatOf:
     """Each parameter's quantized format, or None. It serves to size a model, so no weights are read or downloaded."""
     if manifest := read_manifest(source):
-        return manifest.quantized.get
+        quantized = manifest.quantized
+        return lambda weight: quantized.get(weight.name)
     folder = resolve(source, CONFIG_FILES)
     config, declared = read_config(folder), declared_formats(read_keys(folder))
     if declared == Formats() or not (names := indexed_names(source)):
         return declared.of
 
     # A config may exempt any weight by a pattern, and the index shows the outcome.
-    def by_name(parameter: str) -> str | None:
-        ways = spellings(parameter, (2, 2, 2), config) if can_be_quantized(parameter) else []  # Any shape will do.
+    def by_name(weight: WeightSpec) -> str | None:
+        ways = spellings(weight.name, weight.shape, config) if weight.quantizable else []
         found = (spelling_of(next(iter(pieces)), names) for pieces in ways)
         return next((spelling.format for spelling in found if spelling), None)
 

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from msa_jax.config import ModelConfig
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
-from msa_jax.model.transformer import DecoderLayer, MTPModule
+from msa_jax.model.layer import DecoderLayer, MTPModule
+from msa_jax.model.weights import WeightSpec
 from msa_jax.vision.tower import VisionTower
 
 
@@ -43,14 +44,19 @@ def abstract_model(
 
 
 def parameters(model: nnx.Module) -> dict[str, Any]:
-    return {name: variable.get_value() for name, variable in _variables(model).items()}
+    return {name: variable.get_value() for name, variable in variables(model).items()}
+
+
+def specs(model: nnx.Module) -> dict[str, WeightSpec]:
+    """Of a model that is neither quantized nor on a mesh, such as an `abstract_model`."""
+    return {name: WeightSpec.of(name, variable) for name, variable in variables(model).items()}
 
 
 def fill(model: nnx.Module, arrays: Mapping[str, Any]) -> None:
     """Gives every parameter of `model` its array, or its `pk.Quantized`."""
-    for name, variable in _variables(model).items():
+    for name, variable in variables(model).items():
         variable.set_value(arrays[name])
 
 
-def _variables(model: nnx.Module) -> dict[str, nnx.Param]:
+def variables(model: nnx.Module) -> dict[str, nnx.Param]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}

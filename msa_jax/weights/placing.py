@@ -1,4 +1,4 @@
-"""Puts parameters on a mesh as `sharding.placement` says, and takes them off it."""
+"""Puts parameters on a mesh as `parallel.placement` says, and takes them off it."""
 
 import functools
 from collections.abc import Callable
@@ -15,16 +15,20 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
+from msa_jax.model.mlp import MoE
+from msa_jax.model.vocabulary import Vocabulary
+from msa_jax.model.weights import axes_of
+from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import MODEL, Mesh, check_mesh
-from msa_jax.parallel.placement import Placement, placement
+from msa_jax.parallel.placement import Axes, Placement, placement
 from msa_jax.weights.formats import format_of
-from msa_jax.weights.parameters import fill, parameters
+from msa_jax.weights.parameters import fill, variables
 from pallas_kernels.products.packed import Packed, can_pack
 from pallas_kernels.products.quantized import GROUPS
 
 
-def checked_placement(name: str, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:
-    where, ranks = placement(name, weight, config, mesh), mesh.shape[MODEL]
+def checked_placement(name: str, axes: Axes, weight: Any, config: ModelConfig, mesh: Mesh) -> Placement:
+    where, ranks = placement(axes, config, mesh), mesh.shape[MODEL]
     if (format := format_of(weight)) and where.spec == P(None, MODEL) and weight.shape[1] // ranks % GROUPS[format]:
         raise ValueError(
             f"mesh has model={ranks}, which leaves each device {weight.shape[1] // ranks} columns of {name}; "
@@ -89,21 +93,34 @@ def as_stored(weight: Any) -> Any:
     return jax.device_get(weight.unpack()) if isinstance(weight, Packed) else weight
 
 
-def set_mesh(model: Transformer, mesh: Mesh | None) -> None:
-    """Tells the modules that their parameters are shares."""
-    if mesh is not None:
-        model.set_attributes(mesh=mesh, raise_if_not_found=False)
+def set_collectives(model: Transformer, collectives: Collectives) -> None:
+    """Tells the modules of the mesh over which their weights are cut."""
+    model.set_attributes(collectives=collectives, raise_if_not_found=False)
+
+
+def _check_axes_are_named(model: Transformer) -> None:
+    """These modules take their weights to be cut, so one that was left whole would count several times."""
+    for path, module in nnx.iter_modules(model):
+        names = ["gate_up", "down"] if isinstance(module, MoE) else ["weight"] * isinstance(module, Vocabulary)
+        for name in names:
+            if not axes_of(getattr(module, name)):
+                raise ValueError(
+                    f"{'.'.join(map(str, (*path, name)))} was replaced by a Param that does not name its axes, so it "
+                    "cannot be put on a mesh; keep the model's own Param, and give it the new array with set_value"
+                )
 
 
 def shard_model(model: Transformer, mesh: Mesh) -> Transformer:
     """A copy of an unsharded model, loaded or abstract, on `mesh`."""
     check_mesh(mesh, model.config)
+    _check_axes_are_named(model)
     arrays = {}
-    for name, weight in parameters(model).items():
-        where = checked_placement(name, weight, model.config, mesh)
+    for name, variable in variables(model).items():
+        weight = variable.get_value()
+        where = checked_placement(name, axes_of(variable), weight, model.config, mesh)
         placed = jax.tree.map(functools.partial(place, where=where, mesh=mesh), as_stored(weight))
         arrays[name] = for_kernels(placed, model.dtype, where, mesh)
     sharded = nnx.clone(model)
     fill(sharded, arrays)
-    set_mesh(sharded, mesh)
+    set_collectives(sharded, Collectives(mesh))
     return sharded

@@ -21,8 +21,14 @@ def choose_experts(
     scale: float,
     platform: str,
 ) -> tuple[jax.Array, jax.Array]:
-    x = jnp.where(live[:, None], x, 0)
-    scores = jax.nn.sigmoid(product("td,ed->te", x, weight, platform))
+    logits = product("td,ed->te", jnp.where(live[:, None], x, 0), weight, platform)
+    return choose_by_logits(logits, bias, live, forced, k=k, scale=scale)
+
+
+def choose_by_logits(
+    logits: jax.Array, bias: jax.Array, live: jax.Array, forced: jax.Array | None, *, k: int, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    scores = jax.nn.sigmoid(logits)
     experts = lax.top_k(scores + bias, k)[1]
     if forced is not None:
         experts = jnp.where((forced >= 0).any(axis=-1, keepdims=True), forced, experts)

@@ -13,8 +13,8 @@ from msa_jax import SamplingParams
 from msa_jax.bench import floor, loads
 from msa_jax.bench.cases import summed_by_kernel
 from msa_jax.bench.random_model import Size, random_model
-from msa_jax.parallel.collectives import expert_rank
-from msa_jax.parallel.mesh import Share
+from msa_jax.bench.share import Share
+from msa_jax.parallel.collectives import Collectives
 from msa_jax.weights import load_config
 from msa_jax.weights.formats import Formats
 from msa_jax.weights.parameters import abstract_model
@@ -43,8 +43,8 @@ def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_on
     assert (status, report["share"], report["layers"]) == (0, True, 2)
     decode, prefill = report["cases"]
     assert (decode["name"], prefill["name"]) == ("decode 1 greedy", "prefill 40")
-    # A sum for the embedding and two a layer, the best token, and around the experts four gathers and a scatter.
-    assert decode["collectives"] == 5 + 1 + 5
+    # A sum for the embedding and two a layer, the best token, and around the experts a gather and a scatter.
+    assert decode["collectives"] == 5 + 1 + 2
     assert 8 * 2 * hidden < decode["collective_bytes"] < 9 * 2 * hidden
     loop = report["closed_loop"]
     assert decode["ms"] > 0 and loop["first_token_ms"] > 0 and loop["between_tokens_ms"] > 0
@@ -93,7 +93,7 @@ def test_a_bad_option_gets_one_line(msa, arguments, message):
 def test_random_weights_spread_tokens_evenly_over_the_experts():
     widths = {"hidden_size": 256, "expert_width": 64, "shared_width": 64, "dense_width": 64}
     config = dataclasses.replace(CONFIG, num_experts=8, **widths)
-    model, _ = random_model(config, Formats("mxfp8", "nvfp4").of, None, "float32", None)
+    model, _ = random_model(config, Formats("mxfp8", "nvfp4").of, Collectives(), "float32", None)
     tokens = np.arange(256).reshape(2, 128)
     logits, choices = jax.jit(lambda model: model.capture(tokens, np.array([128, 128])))(model)
     assert 0.5 < np.std(logits) < 2
@@ -102,7 +102,7 @@ def test_random_weights_spread_tokens_evenly_over_the_experts():
 
 def test_a_share_samples_few_of_the_requests_and_still_gives_each_a_token_of_its_own(no_decode_programs):
     """Requests with one token would choose the same experts, and the step would read far less than a real one."""
-    model, _ = random_model(CONFIG.first_layers(1), Formats().of, Share(1, 2), "float32", None)
+    model, _ = random_model(CONFIG.first_layers(1), Formats().of, Share(data=1, model=2), "float32", None)
     prompts, params = [[5], [6], [7], [8]], SamplingParams(temperature=1.0, max_tokens=3, ignore_eos=True, seed=0)
     answers = small_llm(model, max_batch=4).generate(prompts, params)
     assert len({tuple(answer.token_ids) for answer in answers}) == 4
@@ -111,7 +111,7 @@ def test_a_share_samples_few_of_the_requests_and_still_gives_each_a_token_of_its
 def test_the_floor_counts_the_experts_that_are_reached_and_the_pages_that_are_read():
     model = abstract_model(CONFIG, "float32")
     sizes = {"embed.weight": Size(7, 0), "head.weight": Size(1000, 0), "layers.0.attention.qkv.weight": Size(100, 25)}
-    sizes["layers.1.mlp.down"] = Size(4000, 1000)
+    sizes["layers.1.mlp.down"] = Size(4000, 1000, is_experts=True)
     kv, caches = 2 * 2 * 16 * 4, model.init_cache(1)
     pages = 100 * kv + (100 * 16 * 4 + 3 * 8 * kv)
     assert floor.decode_bytes(model, sizes, caches, 2, 1, 100) == 1000 + 100 + 0.75 * 4000 + 2 * pages
@@ -128,5 +128,6 @@ def test_kernels_of_a_kind_add_up():
 
 def test_a_share_plays_the_rank_with_the_most_experts_to_read():
     few_experts_often, many_once = [0, 0, 0, 0, 1, -1], [4, 5, 6]
-    assert expert_rank(Share(2, 4), ("data",), np.array(few_experts_often + many_once), 8) == 1
-    assert expert_rank(Share(2, 4), ("data",), np.array(few_experts_often * 100 + many_once), 8) == 0
+    share = Share(data=2, model=4)
+    assert share.own_experts(np.array(few_experts_often + many_once), ("data",), 4)[-3:].tolist() == [0, 1, 2]
+    assert share.own_experts(np.array(few_experts_often * 100 + many_once), ("data",), 4)[-3:].tolist() == [4, 5, 6]

@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+from flax import nnx
 
 from msa_jax import LLM, Choices, Eagle3Draft, MTPDraft, NGramDraft, SamplingParams, load_model, make_mesh, save_model
 from msa_jax.engine.device.budget import budget
@@ -17,6 +18,7 @@ from msa_jax.weights.load import stored_formats
 from msa_jax.weights.parameters import parameters
 from msa_jax.weights.placing import shard_model
 from pallas_kernels.products.packed import Packed
+from tests.helpers.overrides import override
 
 PROMPTS = [np.random.default_rng(n).integers(0, 251, n).tolist() for n in (61, 3, 38, 17, 45)]
 GREEDY = [SamplingParams(max_tokens=count, logprobs=1) for count in (6, 12, 2, 9, 4)]
@@ -80,6 +82,28 @@ def cut_experts(source, saved):
         "bfloat16": np.asarray(model(tokens, lengths))[1].tolist(),
         "float32": np.asarray(load_model(source, mesh=make_mesh(2, 2))(tokens, lengths))[1].tolist(),
     }
+
+
+def changed_model(source, saved, mesh):
+    """Logits after a step of SGD, then after a save, and then with modules that add to their results."""
+    model, tokens, lengths = load_model(source, mesh=mesh), np.array([PROMPTS[2]]), np.array([38])
+    logits = jax.jit(lambda model: model(tokens, lengths)[0])
+    gradients = nnx.jit(nnx.grad(lambda model: -jax.nn.log_softmax(logits(model))[:, 0].mean()))(model)
+    nnx.update(model, jax.tree.map(lambda weight, gradient: weight - 0.3 * gradient, nnx.state(model), gradients))
+    results = {"trained": logits(model)}
+    save_model(model, saved)
+    results["saved"] = logits(load_model(saved))
+    first, second = model.layers
+    for module in first, first.attention.out, first.mlp, second.attention, second.mlp.shared.down:
+        override(module, lambda y: y + np.linspace(-1, 1, y.shape[-1], dtype=np.float32))
+    results["overridden"] = logits(model)
+    return {name: np.asarray(x).tolist() for name, x in results.items()}
+
+
+def changed_on_mesh(source, saved):
+    """Each group lies on two devices, the index key on all, and the vocabulary is padded."""
+    jax.config.update("jax_num_cpu_devices", 8)
+    return changed_model(source, saved, make_mesh(1, 8))
 
 
 def packed_slabs(source):

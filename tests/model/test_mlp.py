@@ -4,7 +4,9 @@ import numpy as np
 from flax import nnx
 
 from msa_jax.config import ModelConfig
+from msa_jax.model.context import LayerContext
 from msa_jax.model.mlp import MoE
+from msa_jax.model.packing import Rows
 
 
 def plain_mlp(x, gate_up, down):
@@ -27,7 +29,11 @@ def test_padding_reaches_no_expert_and_live_rows_follow_the_definition():
         shared = plain_mlp(row, moe.shared.gate_up.weight[...], moe.shared.down.weight[...])
         expected.append(2 * routed / scores[chosen[-1]].sum() + shared)
 
-    out, experts = jax.jit(lambda moe, x: moe(x, jnp.arange(8) < 3))(moe, x)
+    def run(moe, x):
+        context = LayerContext(Rows(None, jnp.arange(8) < 3, None), None)
+        return moe(x, context), context.experts
+
+    out, experts = jax.jit(run)(moe, x)
     np.testing.assert_allclose(out[:3], expected, atol=1e-4)
     np.testing.assert_array_equal(experts, [*chosen, *[[-1] * 3] * 5])
     assert not out[3:].any()

@@ -14,7 +14,7 @@ from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights.parameters import abstract_model, parameters
 from msa_jax.weights.placing import shard_model
 from tests.helpers.checkpoints import torch_greedy, torch_logits, write_m3
-from tests.helpers.meshes import GREEDY, PROMPTS, answers, engine, replayed, ruled
+from tests.helpers.meshes import GREEDY, PROMPTS, answers, changed_model, engine, replayed, ruled
 from tests.helpers.plain_drafts import Eagle, Target
 from tests.helpers.quantized import quantize
 
@@ -92,6 +92,14 @@ def test_a_save_from_one_mesh_loads_onto_another_and_matches_transformers(on_eig
     np.testing.assert_allclose(first, torch_logits(twins[1], PROMPTS[0][:38]), atol=1e-4)
     np.testing.assert_allclose(last[:29], torch_logits(twins[1], PROMPTS[4][:29]), atol=1e-4)
     assert not empty.any() and not last[29:].any()
+
+
+def test_training_and_overridden_modules_give_one_devices_logits(twins, tmp_path):
+    on_mesh = start("changed_on_mesh", twins[1], tmp_path / "mesh")
+    expected, (result,) = changed_model(twins[1], tmp_path / "one", None), results(on_mesh)
+    assert np.abs(expected["trained"] - torch_logits(twins[1], PROMPTS[2])).max() > 0.5
+    for name, logits in expected.items():
+        np.testing.assert_allclose(result[name], logits, atol=1e-3, err_msg=name)
 
 
 def test_experts_cut_by_width_and_packed_match_transformers_and_save_whole(tmp_path):

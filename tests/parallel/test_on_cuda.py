@@ -20,7 +20,7 @@ from msa_jax.parallel import collectives
 from msa_jax.parallel.mesh import AXES, planned_mesh
 from msa_jax.weights import load_config
 from msa_jax.weights.formats import Formats, in_format
-from msa_jax.weights.parameters import abstract_model, fill, parameters
+from msa_jax.weights.parameters import abstract_model, fill, specs
 from msa_jax.weights.placing import shard_model
 
 
@@ -28,7 +28,7 @@ def traced_m3(mesh, formats, bucket_index, greedy):
     """The released config's call, traced from shapes alone."""
     model = abstract_model(load_config("minimax-m3"), "bfloat16", "float8_e4m3fn")
     sizes = Sizes(128, 2**17, 16, 2048, vocab_size=200064)
-    fill(model, {name: in_format(name, like, formats.of(name)) for name, like in parameters(model).items()})
+    fill(model, {name: in_format(spec, formats.of(spec)) for name, spec in specs(model).items()})
     model = shard_model(model, mesh)
     graph, state = nnx.split((model, None))
     (weights, tree), bucket = jax.tree.flatten(state), sizes.buckets()[bucket_index]._replace(greedy=greedy)

@@ -14,7 +14,7 @@ from msa_jax.weights import load_config, load_model, save_model
 from msa_jax.weights.formats import format_of
 from msa_jax.weights.hugging_face import slabs
 from msa_jax.weights.load import Checkpoint, stored_formats
-from msa_jax.weights.parameters import parameters
+from msa_jax.weights.parameters import abstract_model, parameters, specs, variables
 from pallas_kernels.products.packed import Packed
 from tests.helpers.checkpoints import random_tokens, torch_logits, write_m3
 from tests.helpers.quantized import SCHEMES, quantize
@@ -35,10 +35,15 @@ def logits(folder, tokens):
     return jax.jit(lambda model: model(np.array([tokens]), np.array([len(tokens)])))(load_model(folder))[0]
 
 
+def formats_by_name(source):
+    format_of = stored_formats(source)
+    return {name: format_of(spec) for name, spec in specs(abstract_model(load_config(source), "float32")).items()}.get
+
+
 @pytest.mark.parametrize("kind", ["mxfp8", "nvfp4", "m3.1"])
 def test_weights_stay_quantized_and_decode_as_compressed_tensors_does(twins, kind):
     quantized, plain = (parameters(load_model(folder)) for folder in twins(kind))
-    declared = stored_formats(twins(kind)[0])
+    declared = formats_by_name(twins(kind)[0])
     for name, weight in quantized.items():
         wide = any(part in name for part in ("norm", "router", "embed", "head"))
         expected = None if wide else "nvfp4" if kind != "mxfp8" and len(weight.shape) == 3 else "mxfp8"
@@ -55,20 +60,20 @@ def test_each_format_of_compressed_tensors_decodes_to_its_own_values(twins, tmp_
     folder = shutil.copytree(twins(kind)[0], tmp_path / "copy")
     index = {"weight_map": dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    declared, plain = stored_formats(folder), parameters(load_model(twins(kind)[1]))
+    declared, plain = formats_by_name(folder), parameters(load_model(twins(kind)[1]))
     for name, weight in parameters(load_model(folder)).items():
         wide = any(part in name for part in ("norm", "router", "embed", "head", "index"))
         assert format_of(weight) == declared(name) == (None if wide else kind.removeprefix("ct-")), name
         values = weight if wide else jax.jit(pk.Quantized.dequantize)(weight)
         np.testing.assert_allclose(values, plain[name], rtol=3e-7 if kind == "ct-nvfp4" else 0, err_msg=name)
-    assert stored_formats(twins(kind)[0])("layers.1.mlp.down") == kind.removeprefix("ct-")  # by the config alone
+    assert formats_by_name(twins(kind)[0])("layers.1.mlp.down") == kind.removeprefix("ct-")  # by the config alone
 
 
 def test_slabs_give_the_same_arrays_as_whole_parameters(twins, monkeypatch):
     for kind in "m3.1", "ct-int4-asymmetric":
         checkpoint = Checkpoint(twins(kind)[0], "bfloat16")
         names = ["embed.weight", "layers.1.attention.qkv.weight", "layers.1.mlp.gate_up"]
-        whole = checkpoint.read(dict.fromkeys(names))
+        whole = checkpoint.read(names)
         with monkeypatch.context() as patch:
             patch.setattr(slabs, "SLAB_BYTES", 7000)
             jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), checkpoint.read(whole), whole)
@@ -87,7 +92,7 @@ def test_packing_leaves_a_jobs_stamp_alone(twins):
     packed, stored = (load_model(twins("m3.1")[0], dtype) for dtype in ("bfloat16", "float32"))
     name = "layers.1.mlp.gate_up"
     assert isinstance(parameters(packed)[name], Packed) and not isinstance(parameters(stored)[name], Packed)
-    assert _checksums(name, parameters(packed)[name], packed) == _checksums(name, parameters(stored)[name], stored)
+    assert _checksums(variables(packed)[name], packed) == _checksums(variables(stored)[name], stored)
 
 
 def test_orbax_keeps_the_quantized_bytes(twins, tmp_path):
@@ -95,7 +100,10 @@ def test_orbax_keeps_the_quantized_bytes(twins, tmp_path):
     save_model(model, tmp_path)
     restored = parameters(load_model(tmp_path, dtype="bfloat16"))
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), restored, parameters(model))
-    assert [stored_formats(tmp_path)(f"layers.1.mlp.{x}") for x in ("down", "shared.down.weight")] == ["nvfp4", "mxfp8"]
+    assert [formats_by_name(tmp_path)(f"layers.1.mlp.{x}") for x in ("down", "shared.down.weight")] == [
+        "nvfp4",
+        "mxfp8",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +170,7 @@ def test_modelopts_own_file_counts(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    assert stored_formats(tmp_path)("layers.0.mlp.down.weight") == "nvfp4"
+    assert formats_by_name(tmp_path)("layers.0.mlp.down.weight") == "nvfp4"
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     with pytest.raises(ValueError, match="quant_algo='W4A8_AWQ' is not implemented"):
         load_config(tmp_path)

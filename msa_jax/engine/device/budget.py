@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,13 +11,14 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.vision import VisionConfig
 from msa_jax.engine.device import memory
 from msa_jax.engine.host.buckets import Sizes
+from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import Mesh, check_mesh, planned_mesh
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.speculative.loading import abstract_drafter
 from msa_jax.trees import num_bytes
-from msa_jax.weights.formats import in_format
-from msa_jax.weights.parameters import abstract_model, parameters
-from msa_jax.weights.placing import checked_placement, set_mesh
+from msa_jax.weights.formats import FormatOf, in_format
+from msa_jax.weights.parameters import abstract_model, parameters, specs
+from msa_jax.weights.placing import checked_placement, set_collectives
 
 
 class Budget(NamedTuple):
@@ -48,7 +48,7 @@ class Budget(NamedTuple):
 
 def budget(
     config: ModelConfig,
-    format_of: Callable[[str], str | None],
+    format_of: FormatOf,
     sizes: Sizes,
     mesh: Mesh | None,
     *,
@@ -64,14 +64,14 @@ def budget(
     mtp_modules = config.num_mtp_modules if isinstance(draft, MTPDraft) else 0
     model = abstract_model(config, dtype, index_dtype, mtp_modules, vision)
     weights = 0
-    for name, like in parameters(model).items():
-        stored = in_format(name, like, format_of(name))
-        where = checked_placement(name, stored, config, mesh)
+    for spec in specs(model).values():
+        stored = in_format(spec, format_of(spec))
+        where = checked_placement(spec.name, spec.axes, stored, config, mesh)
         for x in jax.tree.leaves(stored):
             weights += (
                 math.prod(where.sharding(mesh, x.ndim).shard_shape(where.stored_shape(x.shape))) * x.dtype.itemsize
             )
-    set_mesh(model, mesh)
+    set_collectives(model, Collectives(mesh))
     page = num_bytes(jax.eval_shape(lambda: model.init_cache(1, kv_dtype)))
     if draft is not None:
         drafter = abstract_drafter(draft, model)

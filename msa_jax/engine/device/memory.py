@@ -55,7 +55,8 @@ def pool_pages(
     page = size(2) - size(1)
     free = free_bytes(device, model.mesh)
     if device.memory_stats():
-        default = pages_within(free, workspace_bytes(model.config, sizes, model.dtype.itemsize, model.mesh), page)
+        workspace = workspace_bytes(model.config, sizes, model.dtype.itemsize, model.collectives.layout)
+        default = pages_within(free, workspace, page)
     else:
         # Other programs need the host's memory too.
         default = min(2 * (sizes.table_width + sizes.max_batch), free // 4 // page)

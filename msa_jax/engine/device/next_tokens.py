@@ -13,8 +13,7 @@ from msa_jax.engine.device import sampling
 from msa_jax.engine.host.batch import Batch
 from msa_jax.engine.host.params import MAX_LOGPROBS
 from msa_jax.engine.host.plan import NOT_FINITE, Logprobs
-from msa_jax.model.linear import Vocabulary
-from msa_jax.parallel.collectives import gather, rank
+from msa_jax.model.vocabulary import Vocabulary
 from msa_jax.parallel.mesh import MODEL
 from msa_jax.speculative.verify import count_accepted
 
@@ -29,7 +28,7 @@ class SeatRules:
     count: Callable[..., Any] = dataclasses.field(metadata={"static": True})
 
 
-class Candidates(NamedTuple):
+class LastRows(NamedTuple):
     """The W rows of each request that may yield a token."""
 
     hidden: jax.Array
@@ -42,7 +41,7 @@ class Candidates(NamedTuple):
     """[B]. Padding has `max_batch`, which is no seat."""
 
 
-class Choice(NamedTuple):
+class NextTokens(NamedTuple):
     tokens: jax.Array
     """[B, W], of which the first `accepted + 1` count."""
     accepted: jax.Array
@@ -50,43 +49,41 @@ class Choice(NamedTuple):
 
 
 def choose(
-    head: Vocabulary, candidates: Candidates, batch: Batch, rules: SeatRules | None, *, greedy: bool
-) -> tuple[Choice, SeatRules | None]:
-    """Choose a token at every candidate row, and accept the drafts that agree.
+    head: Vocabulary, last_rows: LastRows, batch: Batch, rules: SeatRules | None, *, greedy: bool
+) -> tuple[NextTokens, SeatRules | None]:
+    """Choose a token at each of the last rows, and accept the drafts that agree.
 
     On a mesh, each `model` rank gets the whole logits of only its run of the requests, and samples those. That divides
     both the traffic and the sampler's work by the number of ranks.
     """
     if greedy:
-        tokens = head.likeliest(candidates.hidden)
-        return Choice(tokens, count_accepted(candidates.drafts, tokens), None), rules
+        tokens = head.likeliest(last_rows.hidden)
+        return NextTokens(tokens, count_accepted(last_rows.drafts, tokens), None), rules
 
-    logits, num_requests = head.dealt_logits(candidates.hidden), len(candidates.seat)
-    own = candidates, batch
+    logits, num_requests = head.dealt_logits(last_rows.hidden), len(last_rows.seat)
+    own = last_rows, batch
     if len(logits) < num_requests:
-        run = rank(head.mesh, MODEL) * len(logits) + jnp.arange(len(logits))
+        run = head.collectives.rank(MODEL) * len(logits) + jnp.arange(len(logits))
         own = jax.tree.map(lambda x: _take(x, run), own)
     tokens, logprobs = _sample(logits, *own, rules)
-    tokens = gather(tokens, head.mesh, MODEL, ids_below=head.size)[:num_requests]
-    logprobs = jax.tree.map(lambda x: gather(x, head.mesh, MODEL)[:num_requests], logprobs)
-    accepted = count_accepted(candidates.drafts, tokens)
+    gathered = head.collectives.gather_ids(tokens, logprobs, MODEL, head.size)
+    tokens, logprobs = jax.tree.map(lambda x: x[:num_requests], gathered)
+    accepted = count_accepted(last_rows.drafts, tokens)
     if rules is not None:
-        counted = jax.vmap(rules.count)(_rows_at(rules, candidates.seat), tokens, accepted + 1)
-        rules = put_rules(rules, candidates.seat, counted)
-    return Choice(tokens, accepted, logprobs), rules
+        counted = jax.vmap(rules.count)(_rows_at(rules, last_rows.seat), tokens, accepted + 1)
+        rules = put_rules(rules, last_rows.seat, counted)
+    return NextTokens(tokens, accepted, logprobs), rules
 
 
-def _sample(
-    raw: jax.Array, candidates: Candidates, batch: Batch, rules: SeatRules | None
-) -> tuple[jax.Array, Logprobs]:
+def _sample(raw: jax.Array, last_rows: LastRows, batch: Batch, rules: SeatRules | None) -> tuple[jax.Array, Logprobs]:
     logits = raw
     if rules is not None:
-        ruled = jax.vmap(rules.apply)(_rows_at(rules, candidates.seat), raw, candidates.drafts, candidates.position)
+        ruled = jax.vmap(rules.apply)(_rows_at(rules, last_rows.seat), raw, last_rows.drafts, last_rows.position)
         logits = jnp.where(batch.has_rules[:, None, None], ruled, raw)
     if batch.forbidden.size:
         bits = (batch.forbidden[..., None] >> jnp.arange(32)) & 1
         logits = jnp.where(bits.reshape(len(bits), 1, -1)[..., : raw.shape[-1]], -jnp.inf, logits)
-    tokens = sampling.sample(logits, _settings(batch), candidates.position)
+    tokens = sampling.sample(logits, _settings(batch), last_rows.position)
     logprobs = sampling.only_if(batch.wants_logprobs.any(), jax.vmap(jax.vmap(logprobs_of)), raw, tokens)
     return jnp.where(jnp.isfinite(raw).all(axis=-1), tokens, NOT_FINITE), logprobs
 

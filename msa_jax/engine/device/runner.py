@@ -29,8 +29,8 @@ from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.engine.host.plan import Plan, Results, Span
 from msa_jax.model import Transformer
 from msa_jax.model.choices import columns
-from msa_jax.parallel.collectives import gather
-from msa_jax.parallel.mesh import AXES, DATA, Mesh, Share, axis_size
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import AXES, DATA, Mesh, axis_size
 from msa_jax.speculative.drafter import Drafter
 
 OWN = P(AXES)
@@ -50,8 +50,8 @@ def on_each_device(
         return function(*static, *arrays)
 
     run.__name__ = function.__name__
-    num_devices = 1 if mesh is None or isinstance(mesh, Share) else mesh.size
-    if mesh is not None and not isinstance(mesh, Share):
+    num_devices = 1 if mesh is None else mesh.size
+    if mesh is not None:
         # A Pallas kernel does not say over which axes its results vary, so that check is off.
         run = jax.shard_map(run, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     options = gpu_compiler_options(num_devices) if jax.default_backend() == "gpu" else None
@@ -76,7 +76,7 @@ def _overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
 
 def _for_host(mesh: Mesh | None, results: Any) -> Any:
     """A copy of `results`, with a first axis for the ranks."""
-    return jax.tree.map(lambda x: gather(jnp.copy(x)[None], mesh, DATA), results)
+    return Collectives(mesh).gather(jax.tree.map(lambda x: jnp.copy(x)[None], results), DATA)
 
 
 class Runner:
@@ -92,7 +92,7 @@ class Runner:
         backend: pk.Backend,
     ) -> None:
         self.model, self.drafter, self.sizes = model, drafter, sizes
-        self.mesh = None if isinstance(model.mesh, Share) else model.mesh
+        self.mesh = model.mesh
         self.num_ranks = axis_size(self.mesh, DATA)
         self._backend, self._dtypes = backend, (kv_dtype, index_dtype)
         self._taken: tuple[Any, list[Any]] = None, []

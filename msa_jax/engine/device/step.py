@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 
 import pallas_kernels as pk
-from msa_jax.engine.device.next_tokens import Candidates, SeatRules, choose, logprobs_of
+from msa_jax.engine.device.next_tokens import LastRows, SeatRules, choose, logprobs_of
 from msa_jax.engine.host.batch import Batch, Embeddings, Replay, unpack
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.engine.host.params import MAX_LOGPROBS
@@ -118,11 +118,11 @@ def _step(
     live = spans.q_lens > 0
     rows = (jnp.cumsum(spans.q_lens) - drafted - 1)[:, None] + jnp.arange(program.sizes.width)
     seat = jnp.where(live, batch.seat, program.sizes.max_batch)
-    candidates = Candidates(trace.hidden.at[rows].get(mode="clip"), drafts, spans.kv_lens - drafted, seat)
-    choice, rules = choose(model.output_head, candidates, batch, state.rules, greedy=bucket.greedy)
+    last_rows = LastRows(trace.hidden.at[rows].get(mode="clip"), drafts, spans.kv_lens - drafted, seat)
+    sampled, rules = choose(model.output_head, last_rows, batch, state.rules, greedy=bucket.greedy)
 
-    end = candidates.position + choice.accepted
-    last = jnp.take_along_axis(choice.tokens, choice.accepted[:, None], axis=1)
+    end = last_rows.position + sampled.accepted
+    last = jnp.take_along_axis(sampled.tokens, sampled.accepted[:, None], axis=1)
     following, draft_state = last, state.draft
     if drafter is not None:
         features = jnp.concatenate([trace.residuals[layer] for layer in drafter.taps] or [trace.hidden], axis=1)
@@ -131,14 +131,16 @@ def _step(
         proposed, draft_state = drafter.propose(model, draft_state, confirmed, program.backend)
         following = jnp.concatenate([last, proposed], axis=1)
 
-    kept = jnp.arange(program.sizes.width) <= choice.accepted[:, None]
-    ends = (choice.tokens == NOT_FINITE) | (choice.tokens[..., None] == batch.stop_ids[:, None]).any(axis=-1)
+    kept = jnp.arange(program.sizes.width) <= sampled.accepted[:, None]
+    ends = (sampled.tokens == NOT_FINITE) | (sampled.tokens[..., None] == batch.stop_ids[:, None]).any(axis=-1)
     stopped = (kept & ends).any(axis=1) | (end + 1 >= batch.final_len)
     seats = Seats(
         state.seats.tokens.at[seat].set(jnp.where(stopped[:, None], -1, following), mode="drop"),
         state.seats.position.at[seat].set(end, mode="drop"),
     )
-    results = Results(choice.tokens, jnp.where(live, choice.accepted + 1, 0), drafted, choice.logprobs, chosen=chosen)
+    results = Results(
+        sampled.tokens, jnp.where(live, sampled.accepted + 1, 0), drafted, sampled.logprobs, chosen=chosen
+    )
     return State(trace.caches, draft_state, seats, rules), results, trace.hidden
 
 
@@ -164,13 +166,13 @@ def _forward(
         request, position = spans.rows(len(tokens))
         row = jnp.where(position >= 0, replay.origin[request] + position, len(replay.rows))
         table = replay.rows.at[row].get(mode="fill", fill_value=-1)
-        forced = own_groups(from_table(table, config), config, model.mesh)
+        forced = own_groups(from_table(table, config), config, model.collectives)
     if inputs.embeddings is not None:
-        embeddings = jnp.where(inputs.embeddings.given[:, None], inputs.embeddings.vectors, model.embed.lookup(tokens))
+        embeddings = jnp.where(inputs.embeddings.given[:, None], inputs.embeddings.vectors, model.embed(tokens))
     trace = model.trace(tokens, caches, spans, forced=forced, backend=backend, embeddings=embeddings, trace_once=True)
     if replay is None:
         return trace, None
-    return trace, to_table(all_groups(trace.choices, config, model.mesh), config, len(tokens), jnp)
+    return trace, to_table(all_groups(trace.choices, config, model.collectives), config, len(tokens), jnp)
 
 
 def score(program: Program, bucket: Bucket, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> Logprobs:

@@ -18,8 +18,8 @@ from msa_jax.engine.device.sampling import token_logprob
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.engine.host.request import Request
 from msa_jax.model.choices import Choices, token_shapes
-from msa_jax.model.linear import Vocabulary
-from msa_jax.model.transformer import DecoderLayer
+from msa_jax.model.layer import DecoderLayer
+from msa_jax.model.vocabulary import Embedding
 from msa_jax.research.layerwise import Chunks, compiled, run_chunk
 from msa_jax.research.workspace import Arrays, damaged, sync
 from msa_jax.trees import map_runs, num_bytes
@@ -78,7 +78,7 @@ class Passes:
         self.shape = self.chunks.sizes.chunk_size, self.config.hidden_size
         self.resident = self._room(checkpoint) // (math.prod(self.shape) * self.model.dtype.itemsize)
 
-    def embed(self, vocabulary: Vocabulary) -> Stream:
+    def embed(self, vocabulary: Embedding) -> Stream:
         stream = self.stream(0)
         for index, chunk in enumerate(self.chunks):
             x = _lookup(vocabulary, self._rows(self.tokens, chunk.start), chunk.num_tokens)
@@ -180,8 +180,8 @@ def _empty_cache(layer: DecoderLayer, num_pages: int, kv_dtype: DTypeLike) -> pk
 
 
 @jax.jit
-def _lookup(vocabulary: Vocabulary, tokens: jax.Array, count: int) -> jax.Array:
-    return jnp.where(jnp.arange(len(tokens))[:, None] < count, vocabulary.lookup(tokens), 0)
+def _lookup(vocabulary: Embedding, tokens: jax.Array, count: int) -> jax.Array:
+    return jnp.where(jnp.arange(len(tokens))[:, None] < count, vocabulary(tokens), 0)
 
 
 def _logprobs(head: Head, x: jax.Array, targets: jax.Array) -> jax.Array:

@@ -17,9 +17,9 @@ from flax import nnx
 
 from msa_jax.checks import checked_items
 from msa_jax.config import ModelConfig
-from msa_jax.model.linear import Vocabulary
+from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.packing import check_tokens
-from msa_jax.model.transformer import DecoderLayer
+from msa_jax.model.vocabulary import Embedding
 from msa_jax.research.layerwise import run_layer
 from msa_jax.research.sparsifying.corpus import cut_sequences, read_texts
 from msa_jax.research.sparsifying.fitting import fit_indexer
@@ -150,10 +150,10 @@ def _stream(number: int, config: ModelConfig, dtype: np.dtype, recipe: Recipe, w
     return Arrays(workspace.work / f"stream-{number}", (recipe.length, config.hidden_size), dtype)
 
 
-def _embed(vocabulary: Vocabulary, tokens: np.ndarray, stream: Arrays) -> None:
+def _embed(vocabulary: Embedding, tokens: np.ndarray, stream: Arrays) -> None:
     with stream.writing() as write:
         for sequence in tokens:
-            write(vocabulary.lookup(sequence))
+            write(vocabulary(sequence))
 
 
 def _train_layer(

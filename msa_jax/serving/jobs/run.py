@@ -12,18 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.engine.host.request import Request
 from msa_jax.llm import LLM
 from msa_jax.model import Transformer
+from msa_jax.model.weights import axes_of
 from msa_jax.parallel.mesh import MODEL, axis_size
 from msa_jax.parallel.placement import placement
 from msa_jax.serving.jobs import hosts, inputs
 from msa_jax.serving.jobs.lines import OpenAILine, OwnLine
 from msa_jax.serving.jobs.results import Stamp, Tally, tokenizer_digest
 from msa_jax.serving.openai.objects import parse_object
-from msa_jax.weights.parameters import parameters
+from msa_jax.weights.parameters import variables
 from pallas_kernels.products.quantized import Quantized
 
 _BYTES_PER_TOKEN = 256
@@ -113,8 +115,8 @@ def run_job(
 
 def _model_digest(llm: LLM) -> str:
     """Follows the weights, not their path, so a job may resume on another machine. A draft changes no result."""
-    kept = {name: weight for name, weight in parameters(llm.model).items() if not name.startswith("mtp.")}
-    weights = [total for name, weight in kept.items() for total in _checksums(name, weight, llm.model)]
+    kept = {name: weight for name, weight in variables(llm.model).items() if not name.startswith("mtp.")}
+    weights = [total for weight in kept.values() for total in _checksums(weight, llm.model)]
     caches = [(str(cache.kv_dtype), str(cache.index_dtype)) for cache in llm.engine.runner.state.caches]
     return _digest([sorted(weights), caches, _changed_fields(llm.model.config)])
 
@@ -134,14 +136,14 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _checksums(name: str, weight: Any, model: Transformer) -> list[int]:
+def _checksums(variable: nnx.Param, model: Transformer) -> list[int]:
     """Stored stamps take codes and scales as checkpoints have them, and each expert's rows in their own order."""
-    order = None
-    if model.mesh is not None and name.endswith(".gate_up"):
-        order = placement(name, weight, model.config, model.mesh).order
+    weight, axes, order = variable.get_value(), axes_of(variable), None
+    if model.mesh is not None and "experts" in axes:
+        order = placement(axes, model.config, model.mesh).order
     arrays = jax.tree.leaves(weight.unpack() if isinstance(weight, Quantized) else weight)
     ranks = axis_size(model.mesh, MODEL)
-    if ranks > 1 and isinstance(weight, Quantized) and name.endswith((".out.weight", ".down.weight")):
+    if ranks > 1 and isinstance(weight, Quantized) and axes in (("hidden", "heads"), ("hidden", "width")):
         arrays = [_with_padded_shares(array, weight.shape[1], ranks) if array.ndim == 2 else array for array in arrays]
     return [int(_checksum(array, order)) for array in arrays]
 

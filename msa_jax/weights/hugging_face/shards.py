@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from msa_jax.checks import naming
 from msa_jax.config import ModelConfig
 from msa_jax.config.keys import key_group
 from msa_jax.config.quantization import declared_groups
+from msa_jax.model.weights import WeightSpec
 from msa_jax.weights import formats
 from msa_jax.weights.hugging_face.names import Pieces, Shape, canonical, is_skipped, spellings
 from msa_jax.weights.hugging_face.stored import Expected, StoredWeight
@@ -132,7 +132,7 @@ class Shards:
 
     def plan(
         self,
-        wanted: Mapping[str, jax.ShapeDtypeStruct],
+        wanted: Mapping[str, WeightSpec],
         config: ModelConfig,
         spell: Spell = spellings,
         extras_allowed: bool = False,
@@ -143,13 +143,13 @@ class Shards:
         """
         weights, problems = {}, []
         expected: Expected = {}
-        for name, like in wanted.items():
-            pieces = max(spell(name, like.shape, config), key=lambda way: sum(map(self._holds, way)))
+        for name, spec in wanted.items():
+            pieces = max(spell(name, spec.shape, config), key=lambda way: sum(map(self._holds, way)))
             # Fused tensors share one format, so a piece in another shows up below, as scales that are missing.
             spelling = next(filter(None, map(self._spelling, pieces)), None)
-            if spelling and not formats.can_be_quantized(name):
+            if spelling and not spec.quantizable:
                 problems.append(f"{next(iter(pieces))} is quantized, which only a layer's projections may be")
-            weights[name] = StoredWeight(name, like, pieces, spelling, self.tensors)
+            weights[name] = StoredWeight(spec, pieces, spelling, self.tensors)
             expected |= weights[name].expected()
         for name, (shape, dtypes) in expected.items():
             if (tensor := self.tensors.get(name)) is None:

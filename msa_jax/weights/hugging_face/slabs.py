@@ -74,7 +74,7 @@ def read_weights(
     readers: Readers | None = None,
 ) -> dict[str, Any]:
     """Each parameter on its devices. A process reads only the rows that its own devices hold, and those once."""
-    places = {name: checked_placement(name, x.like, config, mesh) for name, x in weights.items() if mesh}
+    places = {name: checked_placement(name, x.spec.axes, x.like, config, mesh) for name, x in weights.items() if mesh}
     shares = {name: _shares(weight, places.get(name, Placement()), mesh) for name, weight in weights.items()}
     slabs = [(share, start) for group in shares.values() for share in group for start in share.starts]
     readers = readers or Readers()
@@ -104,7 +104,7 @@ class _Share:
         self._lock = threading.Lock()
         shape, self.length = weight.like.shape, len(axes[0])
         own_columns = len(range(shape[-1])[next(iter(columns.values()))])
-        self.packs = is_packed(weight.like, weight.dtype, (*map(len, axes), own_columns))
+        self.packs = is_packed(weight.like, weight.spec.dtype, (*map(len, axes), own_columns))
 
         # The slabs are equal, so that they share a compilation. The last may overlap the one before it.
         size = num_bytes(weight.like) * math.prod(map(len, axes)) / math.prod(shape[: len(axes)])

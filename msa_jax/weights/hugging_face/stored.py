@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
+from msa_jax.model.weights import WeightSpec
 from msa_jax.weights.formats import INT4, INT4_ASYMMETRIC, Spelling, in_format
 from msa_jax.weights.hugging_face.names import Pieces, Shape
 from msa_jax.weights.hugging_face.tensors import DTYPES, Stack, Tensor
@@ -19,18 +19,17 @@ type Expected = dict[str, tuple[Shape, tuple[str, ...]]]
 
 
 class StoredWeight:
-    """One parameter of the model, which `wanted` describes unquantized. Laid end to end, its `pieces` are its rows."""
+    """One parameter of the model, which `spec` describes. Laid end to end, its `pieces` are its rows."""
 
     def __init__(
         self,
-        name: str,
-        wanted: jax.ShapeDtypeStruct,
+        spec: WeightSpec,
         pieces: Pieces,
         spelling: Spelling | None,
         tensors: Mapping[str, Tensor],
     ) -> None:
-        self.dtype = wanted.dtype
-        self.like = in_format(name, wanted, spelling and spelling.format)
+        self.spec = spec
+        self.like = in_format(spec, spelling and spelling.format)
         self.pieces = pieces
         self.spelling = spelling
         self._tensors = tensors
@@ -111,7 +110,7 @@ def _by_suffix(shape: Shape, way: Spelling | None, int4_groups: int | None) -> E
             str(way.shape): ((len(shape),), ("I32", "I64")),
         }
         return tensors | ({way.zeros: ((*leading, rows // 8, int4_groups), ("I32",))} if way.zeros else {})
-    like = in_format("", jax.ShapeDtypeStruct(shape, np.float32), way.format)
+    like = in_format(WeightSpec("", shape, np.dtype("float32")), way.format)
     tensors = {
         suffix: (x.shape, tuple(name for name, dtype in DTYPES.items() if dtype == x.dtype))
         for suffix, x in ((way.codes, like.codes), (way.scales, like.scales))

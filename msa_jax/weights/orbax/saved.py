@@ -26,13 +26,14 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.model import with_boolean_flags
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
+from msa_jax.model.weights import WeightSpec, axes_of
 from msa_jax.parallel.mesh import Mesh
 from msa_jax.parallel.placement import Placement, placement
 from msa_jax.progress import loading
 from msa_jax.trees import num_bytes
 from msa_jax.weights.formats import format_of, in_format
 from msa_jax.weights.orbax.arrays import read_arrays, write_arrays
-from msa_jax.weights.parameters import abstract_model, parameters
+from msa_jax.weights.parameters import parameters, variables
 from msa_jax.weights.placing import as_stored, checked_placement, for_kernels, place, unplace
 from msa_jax.weights.sources import Source, read_json, resolve
 from msa_jax.weights.tokenizer import TOKENIZER_FILES, read_tokenizer_files
@@ -131,8 +132,8 @@ def off_mesh(model: Transformer) -> dict[str, Any]:
     """The parameters in their original shapes and layouts, so that a save depends on neither mesh nor kernels."""
     weights = {name: as_stored(weight) for name, weight in parameters(model).items()}
     if model.mesh is not None:
-        for name, like in parameters(abstract_model(model.config, model.dtype, mtp_modules=len(model.mtp))).items():
-            where = placement(name, like, model.config, model.mesh)
+        for name, variable in variables(model).items():
+            where = placement(axes_of(variable), model.config, model.mesh)
             weights[name] = jax.tree.map(functools.partial(unplace, where=where), weights[name])
     return weights
 
@@ -162,14 +163,16 @@ def check_destination(folder: Source, files: Mapping[str, bytes] | None = None) 
 def restore(
     source: Source,
     manifest: Manifest,
-    wanted: Mapping[str, jax.ShapeDtypeStruct],
+    wanted: Mapping[str, WeightSpec],
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Reads the wanted parameters, and no others, in the wanted dtypes. The host holds one layer at a time."""
     path = (resolve(source, [f"{manifest.weights}/*"]) / manifest.weights).resolve()
-    likes = {name: in_format(name, like, manifest.quantized.get(name)) for name, like in wanted.items()}
-    places = {name: checked_placement(name, x, manifest.config, mesh) for name, x in likes.items() if mesh}
+    likes = {name: in_format(spec, manifest.quantized.get(name)) for name, spec in wanted.items()}
+    places = {
+        name: checked_placement(name, wanted[name].axes, x, manifest.config, mesh) for name, x in likes.items() if mesh
+    }
 
     def target(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         if mesh is None:

@@ -1,0 +1,90 @@
+"""The decoder layer, and the multi-token prediction module that is built on it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import pallas_kernels as pk
+from msa_jax.config import ModelConfig
+from msa_jax.model.attention import Attention, SparseAttention
+from msa_jax.model.context import LayerContext
+from msa_jax.model.fusion import can_fuse, fusable, partial_result
+from msa_jax.model.linear import Linear
+from msa_jax.model.mlp import MLP, MoE
+from msa_jax.model.norm import RMSNorm
+from msa_jax.model.residual import Residual
+from msa_jax.parallel.collectives import Collectives
+
+
+@fusable
+class DecoderLayer(nnx.Module):
+    """Attention, dense or sparse, then an MLP or experts; each reads a normalised stream and adds to it."""
+
+    collectives = Collectives()
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        sparse: bool,
+        moe: bool,
+        dtype: DTypeLike,
+        index_dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attention_norm = RMSNorm(config.hidden_size, config)
+        self.attention = (
+            SparseAttention(config, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
+            if sparse
+            else Attention(config, dtype=dtype, rngs=rngs)
+        )
+        self.mlp_norm = RMSNorm(config.hidden_size, config)
+        self.mlp = (
+            MoE(config, dtype=dtype, rngs=rngs) if moe else MLP(config, config.dense_width, dtype=dtype, rngs=rngs)
+        )
+
+    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+        """The stream that leaves the layer, `[T, hidden]`."""
+        return self.deferred(Residual(x), context, backend)[1].total(self.collectives)
+
+    def deferred(self, stream: Residual, context: LayerContext, backend: pk.Backend) -> tuple[jax.Array, Residual]:
+        """The stream that enters the layer, and the one that leaves it, whose last sum is left to the next norm."""
+        collectives = self.collectives
+        entering, normed = stream.normed(self.attention_norm, collectives, backend)
+        stream = Residual(entering, partial_result(self.attention, collectives, normed, context, backend=backend))
+        middle, normed = stream.normed(self.mlp_norm, collectives, backend)
+        return entering, Residual(middle, partial_result(self.mlp, collectives, normed, context, backend=backend))
+
+
+def run_layer(
+    layer: DecoderLayer, stream: Residual, context: LayerContext, collectives: Collectives, backend: pk.Backend
+) -> tuple[jax.Array, Residual]:
+    """`layer.deferred`, or the same by way of an overridden `__call__`."""
+    if can_fuse(layer):
+        return layer.deferred(stream, context, backend)
+    entering = stream.total(collectives)
+    return entering, Residual(layer(entering, context, backend=backend))
+
+
+class MTPModule(nnx.Module):
+    """Multi-token prediction: one more layer, which looks one token further ahead than the hidden state it is given.
+
+    It uses the model's embedding and head. `norm` comes before the head, and the next module reads the output as it is.
+    """
+
+    def __init__(self, config: ModelConfig, *, dtype: DTypeLike, index_dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
+        self.embed_norm = RMSNorm(config.hidden_size, config)
+        self.hidden_norm = RMSNorm(config.hidden_size, config)
+        self.merge = Linear(2 * config.hidden_size, config.hidden_size, quantizable=True, dtype=dtype, rngs=rngs)
+        self.layer = DecoderLayer(config, sparse=True, moe=True, dtype=dtype, index_dtype=index_dtype, rngs=rngs)
+        self.norm = RMSNorm(config.hidden_size, config)
+
+    def __call__(
+        self, embedding: jax.Array, hidden: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto"
+    ) -> jax.Array:
+        """`embedding` is that of the token that `hidden` predicts."""
+        x = self.merge(
+            jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(hidden)], axis=-1), backend=backend
+        )
+        return self.layer(x, context, backend=backend)

@@ -1,0 +1,82 @@
+"""The two matrices with a row for each token: the embedding and the output head."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from msa_jax.model.linear import multiply
+from msa_jax.model.weights import random_weight
+from msa_jax.parallel.collectives import Collectives
+from msa_jax.parallel.mesh import MODEL
+from msa_jax.parallel.placement import Units
+
+
+class Vocabulary(nnx.Module):
+    """On a mesh, each `model` rank holds a run of the rows. It is never quantized, since logits are float32."""
+
+    collectives = Collectives()
+
+    def __init__(self, hidden_size: int, size: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.size = size
+        self.weight = random_weight((size, hidden_size), dtype, rngs, axes=((Units("vocabulary", size),), "hidden"))
+
+    def own_logits(self, hidden: jax.Array) -> jax.Array:
+        """For this rank's run of the vocabulary."""
+        return multiply(hidden, self.weight[...], jnp.float32)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return self.collectives.gather(self.own_logits(hidden), MODEL, dim=-1)[..., : self.size]
+
+    def dealt_logits(self, hidden: jax.Array) -> jax.Array:
+        """This rank's run of the rows of `logits`. Rows of zeros fill up the last runs, to make all equally long."""
+        logits = self.own_logits(hidden)
+        if padding := -len(logits) % self.collectives.size(MODEL):
+            logits = jnp.concatenate([logits, jnp.zeros_like(logits, shape=(padding, *logits.shape[1:]))])
+        return self.collectives.exchange(logits, MODEL)[..., : self.size]
+
+    def likeliest(self, hidden: jax.Array) -> jax.Array:
+        """The argmax of `logits`, or -1 where one is not finite. Of each rank's logits only the best travels."""
+        logits = self.own_logits(hidden)
+        ids = self.collectives.rank(MODEL) * logits.shape[-1] + jnp.arange(logits.shape[-1])
+        # To argmax and to max, NaN is above every number.
+        logits = jnp.where(ids < self.size, jnp.where(jnp.isfinite(logits), logits, jnp.nan), -jnp.inf)
+        best = jnp.stack([lax.bitcast_convert_type(logits.max(axis=-1), jnp.int32), ids[0] + logits.argmax(axis=-1)])
+        bits, tokens = self.collectives.gather(best[..., None], MODEL, dim=-1)
+        values = lax.bitcast_convert_type(bits, jnp.float32)
+        winners = values == values.max(axis=-1, keepdims=True)
+        return jnp.where(jnp.isnan(values).any(axis=-1), -1, jnp.where(winners, tokens, self.size).min(axis=-1))
+
+
+class Embedding(Vocabulary):
+    """Tokens to vectors. In a model with tied embeddings it gives the logits too."""
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        rows = self.weight[...]
+        if self.collectives.size(MODEL) == 1:
+            return _take_rows(rows, tokens)
+        owner, row = jnp.divmod(tokens, len(rows))
+        return self.collectives.from_owners(_take_rows(rows, row), owner)
+
+
+class OutputHead(Vocabulary):
+    """Hidden states to float32 logits, for this rank's run of the vocabulary."""
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return super().own_logits(hidden)
+
+    def own_logits(self, hidden: jax.Array) -> jax.Array:
+        return self(hidden)
+
+
+@jax.custom_jvp
+def _take_rows(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """`rows[ids]`, with its gradient summed in float32. A sum in bfloat16 stops growing after 256 equal terms."""
+    return rows[ids]
+
+
+@_take_rows.defjvp
+def _take_rows_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    rows, ids = primals
+    return rows[ids], tangents[0].astype(jnp.float32)[ids].astype(rows.dtype)
