@@ -7,6 +7,8 @@ from pallas_kernels.experts import expert_mlp, swiglu
 from pallas_kernels.front import Gains, append, rope_table, rotate_and_append
 from pallas_kernels.indexer import block_scores, select_blocks
 from pallas_kernels.options import Backend
+from pallas_kernels.options import BackendLike as BackendLike
+from pallas_kernels.options import Options as Options
 from pallas_kernels.products import linear
 from pallas_kernels.products.packed import pack
 from pallas_kernels.products.quantized import Quantized

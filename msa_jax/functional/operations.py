@@ -28,7 +28,7 @@ def select_blocks(
     local_blocks: int = 1,
     init_blocks: int = 0,
     index_dtype: DTypeLike | None = None,
-    backend: pk.Backend = "auto",
+    backend: pk.BackendLike = "auto",
 ) -> jax.Array:
     """The blocks that each token and group reads: int32 `[B, T, G, top_k]`, rising, then -1.
 
@@ -69,7 +69,7 @@ def sparse_attention(
     block_size: int = 128,
     *,
     scale: float | None = None,
-    backend: pk.Backend = "auto",
+    backend: pk.BackendLike = "auto",
 ) -> jax.Array:
     """Causal attention over the chosen blocks: `[B, T, H, D]`. It is differentiable in `q`, `k` and `v`.
 

@@ -63,7 +63,9 @@ class Attention(nnx.Module):
         self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
 
-    def __call__(self, x: jax.Array, lengths: ArrayLike | LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(
+        self, x: jax.Array, lengths: ArrayLike | LayerContext, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         """Attends within each sequence of a right-padded batch: `[B, T, hidden]` and `[B]` to `[B, T, hidden]`.
 
         It keeps no cache, gives zeros in the padding, and is differentiable. A layer calls it with packed rows
@@ -80,7 +82,7 @@ class Attention(nnx.Module):
         context = LayerContext(Rows.of(spans, batch * width, self.config), self.init_cache(spans.page_table.size))
         return unpack(self.partial(pack(jnp.asarray(x), spans), context, backend=backend), spans)
 
-    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """Appends the packed rows `x` to the cache and attends. Returns what this device's heads add to the output."""
         q, index_q, context.cache = self.append(x, context.cache, context.rows, backend=backend)
         heads = self._attend(q, index_q, context, backend)
@@ -92,7 +94,7 @@ class Attention(nnx.Module):
         return self._pages(num_pages, kv_dtype, 0, self.dtype)
 
     def append(
-        self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto"
+        self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.BackendLike = "auto"
     ) -> tuple[jax.Array, jax.Array | None, pk.Cache]:
         """Projects, normalises and rotates `x`, and caches its keys and values. Returns q, index q and the cache."""
         for name, (setting, size) in self._cache_sizes().items():
@@ -116,12 +118,14 @@ class Attention(nnx.Module):
             backend=backend,
         )
 
-    def _attend(self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.Backend) -> jax.Array:
+    def _attend(
+        self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.BackendLike
+    ) -> jax.Array:
         if context.forced.blocks is not None:
             raise ValueError("blocks must be None in a dense layer, which reads every block")
         return pk.dense_attention(q, context.cache, context.rows.spans, backend=backend)
 
-    def _project(self, x: jax.Array, backend: pk.Backend) -> tuple[jax.Array, jax.Array | None]:
+    def _project(self, x: jax.Array, backend: pk.BackendLike) -> tuple[jax.Array, jax.Array | None]:
         """The main heads, end to end, and the index heads."""
         return self.qkv(x, backend=backend), None
 
@@ -187,7 +191,7 @@ class SparseAttention(Attention):
         index_dtype = cache_dtype("index_dtype", index_dtype, self.index_dtype)
         return self._pages(num_pages, kv_dtype, self.config.index_dim, index_dtype)
 
-    def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.Backend = "auto") -> jax.Array:
+    def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """The blocks that each row and group reads: int32 `[T, G, top_k]`, rising, then -1."""
         return pk.select_blocks(
             index_q,
@@ -199,7 +203,9 @@ class SparseAttention(Attention):
             backend=backend,
         )
 
-    def _attend(self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.Backend) -> jax.Array:
+    def _attend(
+        self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.BackendLike
+    ) -> jax.Array:
         if self.config.attend_densely:
             return super()._attend(q, index_q, context, backend)
         assert index_q is not None
@@ -211,7 +217,7 @@ class SparseAttention(Attention):
         context.blocks = overruled(chosen, context.forced.blocks)
         return pk.sparse_attention(q, cache, context.blocks, rows.spans, backend=backend)
 
-    def _project(self, x: jax.Array, backend: pk.Backend) -> tuple[jax.Array, jax.Array]:
+    def _project(self, x: jax.Array, backend: pk.BackendLike) -> tuple[jax.Array, jax.Array]:
         qkv, index_qk = project(x, [self.qkv, self.index_qk], backend=backend)
         return qkv, index_qk.reshape(len(x), -1, self.config.index_dim)
 

@@ -44,11 +44,11 @@ class DecoderLayer(nnx.Module):
             MoE(config, dtype=dtype, rngs=rngs) if moe else MLP(config, config.dense_width, dtype=dtype, rngs=rngs)
         )
 
-    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """The stream that leaves the layer, `[T, hidden]`."""
         return self.deferred(Residual(x), context, backend)[1].total(self.collectives)
 
-    def deferred(self, stream: Residual, context: LayerContext, backend: pk.Backend) -> tuple[jax.Array, Residual]:
+    def deferred(self, stream: Residual, context: LayerContext, backend: pk.BackendLike) -> tuple[jax.Array, Residual]:
         """The stream that enters the layer, and the one that leaves it, whose last sum is left to the next norm."""
         collectives = self.collectives
         entering, normed = stream.normed(self.attention_norm, collectives, backend)
@@ -58,7 +58,7 @@ class DecoderLayer(nnx.Module):
 
 
 def run_layer(
-    layer: DecoderLayer, stream: Residual, context: LayerContext, collectives: Collectives, backend: pk.Backend
+    layer: DecoderLayer, stream: Residual, context: LayerContext, collectives: Collectives, backend: pk.BackendLike
 ) -> tuple[jax.Array, Residual]:
     """`layer.deferred`, or the same by way of an overridden `__call__`."""
     if can_fuse(layer):
@@ -81,7 +81,7 @@ class MTPModule(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, config)
 
     def __call__(
-        self, embedding: jax.Array, hidden: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto"
+        self, embedding: jax.Array, hidden: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto"
     ) -> jax.Array:
         """`embedding` is that of the token that `hidden` predicts."""
         x = self.merge(

@@ -41,13 +41,15 @@ class Linear(nnx.Module):
         self.weight = random_weight((out_features, in_features), dtype, rngs, axes=axes, quantizable=quantizable)
         self.bias = nnx.Param(jnp.zeros(out_features, dtype), axes=axes[:1]) if bias else None
 
-    def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(
+        self, x: jax.Array, out_dtype: DTypeLike | None = None, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         y = multiply(x, self.weight.get_value(), out_dtype if self.bias is None else jnp.float32, backend)
         if self._columns_are_cut:
             y = self.collectives.sum(y)
         return y if self.bias is None else (y + self.bias[...]).astype(out_dtype or x.dtype)
 
-    def partial(self, x: jax.Array, *, backend: pk.Backend = "auto") -> jax.Array:
+    def partial(self, x: jax.Array, *, backend: pk.BackendLike = "auto") -> jax.Array:
         if self._columns_are_cut and self.bias is None:
             return multiply(x, self.weight.get_value(), None, backend)
         return self.collectives.as_partial(self(x, backend=backend))
@@ -62,7 +64,7 @@ def bare_weight(projection: Linear) -> Weight | None:
     return projection.weight.get_value() if can_fuse(projection) and projection.bias is None else None
 
 
-def multiply(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None, backend: pk.Backend = "auto") -> jax.Array:
+def multiply(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None, backend: pk.BackendLike = "auto") -> jax.Array:
     """`x Wᵀ`, for a plain or a quantized weight."""
     if isinstance(weight, pk.Quantized):
         y = pk.linear(x.reshape(-1, x.shape[-1]), weight, backend=backend)
@@ -78,7 +80,7 @@ def multiply(x: jax.Array, weight: Weight, out_dtype: DTypeLike | None, backend:
     )
 
 
-def project(x: jax.Array, projections: Sequence[Linear], *, backend: pk.Backend) -> list[jax.Array]:
+def project(x: jax.Array, projections: Sequence[Linear], *, backend: pk.BackendLike) -> list[jax.Array]:
     """What each of `projections` makes of the rows `x`. Quantized ones share one launch."""
     weights = [weight for weight in map(bare_weight, projections) if isinstance(weight, pk.Quantized)]
     if len(weights) == len(projections):

@@ -31,10 +31,14 @@ class MLP(nnx.Module):
         self.gate_up = Linear(hidden, 2 * width, axes=(gate_and_up, "hidden"), quantizable=True, dtype=dtype, rngs=rngs)
         self.down = Linear(width, hidden, axes=("hidden", "width"), quantizable=True, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(
+        self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         return self.collectives.sum(self.partial(x, context, backend=backend))
 
-    def partial(self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.Backend = "auto") -> jax.Array:
+    def partial(
+        self, x: jax.Array, context: LayerContext | None = None, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         """What this device's part of the width adds to the output."""
         gate, up = jnp.split(self.gate_up(x, backend=backend), 2, axis=-1)
         if self.config.activation == "silu":
@@ -65,11 +69,11 @@ class MoE(nnx.Module):
         )
         self.shared = MLP(config, config.shared_width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+    def __call__(self, x: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """A row that is not live goes to no expert, and yields zeros."""
         return self.collectives.sum(self.partial(x, context, backend=backend))
 
-    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.Backend = "auto") -> jax.Array:
+    def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """What this device's part of the experts adds to the output."""
         config, collectives, live = self.config, self.collectives, context.rows.live
         context.experts, weights = self.route(x, live, forced=context.forced.experts, backend=backend)
@@ -100,7 +104,7 @@ class MoE(nnx.Module):
         return routed + partial_result(self.shared, collectives, x, context, backend=backend)
 
     def route(
-        self, x: jax.Array, live: jax.Array, *, forced: jax.Array | None = None, backend: pk.Backend = "auto"
+        self, x: jax.Array, live: jax.Array, *, forced: jax.Array | None = None, backend: pk.BackendLike = "auto"
     ) -> tuple[jax.Array, jax.Array]:
         """Each row's experts and their weights. The bias steers the choice, but has no part in the weights."""
         bias, k, scale = self.router_bias[...], self.config.experts_per_token, self.config.routed_scale

@@ -27,6 +27,6 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return rms_norm(x, self.gain, self.eps)
 
-    def of_sum(self, x: jax.Array, update: jax.Array, *, backend: pk.Backend) -> tuple[jax.Array, jax.Array]:
+    def of_sum(self, x: jax.Array, update: jax.Array, *, backend: pk.BackendLike) -> tuple[jax.Array, jax.Array]:
         """The rows `x + update` and their norm, in one launch."""
         return add_and_norm(x, update, self.weight[...], offset=self.offset, eps=self.eps, backend=backend)

@@ -21,7 +21,7 @@ class Residual(NamedTuple):
     def total(self, collectives: Collectives) -> jax.Array:
         return self.x + self._update(collectives)
 
-    def normed(self, norm: RMSNorm, collectives: Collectives, backend: pk.Backend) -> tuple[jax.Array, jax.Array]:
+    def normed(self, norm: RMSNorm, collectives: Collectives, backend: pk.BackendLike) -> tuple[jax.Array, jax.Array]:
         """The `total`, and what `norm` makes of it."""
         if can_fuse(norm):
             return norm.of_sum(self.x, self._update(collectives), backend=backend)

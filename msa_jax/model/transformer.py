@@ -83,7 +83,7 @@ class Transformer(nnx.Module):
         )
 
     def __call__(
-        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.Backend = "auto"
+        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.BackendLike = "auto"
     ) -> jax.Array:
         """Logits, float32 `[B, T, vocab]`, for right-padded `tokens` `[B, T]` with `lengths` `[B]`.
 
@@ -93,22 +93,23 @@ class Transformer(nnx.Module):
         return self._call(tokens, lengths, forced, False, backend)[0]
 
     def capture(
-        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.Backend = "auto"
+        self, tokens: ArrayLike, lengths: ArrayLike, *, forced: Forced | None = None, backend: pk.BackendLike = "auto"
     ) -> tuple[jax.Array, list[Choices]]:
         """The logits, and each layer's blocks `[B, T, G, top_k]` and experts `[B, T, k]`, with -1 in the padding."""
         return self._call(tokens, lengths, forced, True, backend)
 
     def _call(
-        self, tokens: ArrayLike, lengths: ArrayLike, forced: Forced | None, capture: bool, backend: pk.Backend
+        self, tokens: ArrayLike, lengths: ArrayLike, forced: Forced | None, capture: bool, backend: pk.BackendLike
     ) -> tuple[jax.Array, list[Choices]]:
         ids, spans = checked_batch(tokens, lengths, self.config)
+        backend = pk.Options.of(backend)
         layers = None if forced is None else as_batch(forced, self.config, spans.q_lens, ids.shape[1])
         if self.mesh is not None:
             return _call_on_mesh(self, ids, spans.q_lens, layers, capture, backend)
         return self._whole(ids, spans, layers, capture, backend)
 
     def _whole(
-        self, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.Backend
+        self, tokens: jax.Array, spans: pk.Spans, forced: list[Choices] | None, capture: bool, backend: pk.BackendLike
     ) -> tuple[jax.Array, list[Choices]]:
         if forced is not None:
             forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.collectives))
@@ -155,7 +156,7 @@ class Transformer(nnx.Module):
         return tuple(layer.attention.init_cache(num_pages, kv_dtype, index_dtype) for layer in self.layers)
 
     def forward(
-        self, tokens: jax.Array, caches: Sequence[pk.Cache], spans: pk.Spans, *, backend: pk.Backend = "auto"
+        self, tokens: jax.Array, caches: Sequence[pk.Cache], spans: pk.Spans, *, backend: pk.BackendLike = "auto"
     ) -> tuple[jax.Array, tuple[pk.Cache, ...]]:
         """One step over packed `tokens` `[T]`: the hidden states after the final norm, and the extended caches."""
         trace = self.trace(tokens, caches, spans, backend=backend)
@@ -168,7 +169,7 @@ class Transformer(nnx.Module):
         spans: pk.Spans,
         *,
         forced: Sequence[Choices] | None = None,
-        backend: pk.Backend = "auto",
+        backend: pk.BackendLike = "auto",
         embeddings: jax.Array | None = None,
         trace_once: bool = False,
     ) -> Trace:
@@ -187,6 +188,7 @@ class Transformer(nnx.Module):
         if len(caches) != len(self.layers):
             raise ValueError(f"caches holds {len(caches)} caches; it must hold {len(self.layers)}, one for each layer")
         rows = Rows.of(spans, len(tokens), self.config)
+        backend = pk.Options.of(backend)
         if embeddings is None and not any(isinstance(x, jax.core.Tracer) for x in (tokens, rows.live)):
             check_tokens(np.asarray(tokens)[np.asarray(rows.live)], self.config)
         stream = Residual(jnp.where(rows.live[:, None], self.embed(tokens) if embeddings is None else embeddings, 0))
@@ -219,7 +221,7 @@ def _call_on_mesh(
     lengths: jax.Array,
     forced: list[Choices] | None,
     capture: bool,
-    backend: pk.Backend,
+    backend: pk.BackendLike,
 ) -> tuple[jax.Array, list[Choices]]:
     """Deals the sequences out to the `data` ranks, with empty ones to make the shares equal."""
     mesh, config = model.mesh, model.config

@@ -27,7 +27,7 @@ class Heads(NamedTuple):
     index_k: jax.Array  # [B, T, Di]
 
 
-def attention_heads(attention: SparseAttention, x: jax.Array, *, backend: pk.Backend = "auto") -> Heads:
+def attention_heads(attention: SparseAttention, x: jax.Array, *, backend: pk.BackendLike = "auto") -> Heads:
     """The heads that `attention` makes of `x` `[B, T, hidden]`. No gradient reaches `x` from the index heads."""
     if not isinstance(attention, SparseAttention) or attention.collectives.mesh is not None:
         raise ValueError(f"attention is a {type(attention).__name__}; it must be a SparseAttention, with no mesh")
@@ -45,7 +45,9 @@ def attention_heads(attention: SparseAttention, x: jax.Array, *, backend: pk.Bac
     )
 
 
-def query_heads(attention: Attention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto") -> jax.Array:
+def query_heads(
+    attention: Attention, x: jax.Array, positions: jax.Array, backend: pk.BackendLike = "auto"
+) -> jax.Array:
     """`[B, N, H, D]`."""
     config = attention.config
     qkv = attention.qkv(x, backend=backend).reshape(*positions.shape, -1, config.head_dim)
@@ -53,7 +55,7 @@ def query_heads(attention: Attention, x: jax.Array, positions: jax.Array, backen
 
 
 def index_queries(
-    attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto"
+    attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.BackendLike = "auto"
 ) -> jax.Array:
     """`[B, N, G, Di]`."""
     heads = _index_heads(attention, x, slice(None, -attention.config.index_dim), backend)
@@ -61,14 +63,14 @@ def index_queries(
 
 
 def index_keys(
-    attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.Backend = "auto"
+    attention: SparseAttention, x: jax.Array, positions: jax.Array, backend: pk.BackendLike = "auto"
 ) -> jax.Array:
     """`[B, N, Di]`."""
     key = _index_heads(attention, x, slice(-attention.config.index_dim, None), backend)
     return _prepare(key, attention.index_k_norm, positions, attention.config)[:, :, 0]
 
 
-def _index_heads(attention: SparseAttention, x: jax.Array, rows: slice, backend: pk.Backend) -> jax.Array:
+def _index_heads(attention: SparseAttention, x: jax.Array, rows: slice, backend: pk.BackendLike) -> jax.Array:
     """Every token needs a key and few need queries, so each takes only its own rows of the projection."""
     projection = jax.tree.map(lambda weight: weight[rows], attention.index_qk)
     # The stop-gradient keeps the indexer's loss out of the backbone.

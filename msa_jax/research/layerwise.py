@@ -83,7 +83,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def run_chunk(
-    layer: DecoderLayer, x: jax.Array, cache: pk.Cache, spans: pk.Spans, backend: pk.Backend
+    layer: DecoderLayer, x: jax.Array, cache: pk.Cache, spans: pk.Spans, backend: pk.BackendLike
 ) -> tuple[jax.Array, pk.Cache, Choices]:
     """It writes over `x` and `cache`."""
     return compiled(_step, donate_argnums=(1, 2), static_argnums=4)(layer, x, cache, spans, backend)
@@ -103,7 +103,7 @@ def _whole_sequence(layer: DecoderLayer, stream: jax.Array) -> tuple[jax.Array, 
 
 
 def _step(
-    layer: DecoderLayer, x: jax.Array, cache: pk.Cache, spans: pk.Spans, backend: pk.Backend
+    layer: DecoderLayer, x: jax.Array, cache: pk.Cache, spans: pk.Spans, backend: pk.BackendLike
 ) -> tuple[jax.Array, pk.Cache, Choices]:
     context = LayerContext(Rows.of(spans, len(x), layer.attention.config), cache)
     return layer(x, context, backend=backend), context.cache, context.choices

@@ -47,7 +47,7 @@ def losses(
     mask: ArrayLike | None = None,
     warmup: bool = False,
     queries: ArrayLike | None = None,
-    backend: pk.Backend = "auto",
+    backend: pk.BackendLike = "auto",
 ) -> Losses:
     """The language loss, and each sparse layer's KL divergence from its attention to its indexer.
 
@@ -86,7 +86,7 @@ def recall(
     lengths: ArrayLike,
     *,
     queries: ArrayLike | None = None,
-    backend: pk.Backend = "auto",
+    backend: pk.BackendLike = "auto",
 ) -> Recall:
     """How well each sparse layer's selection covers what it would attend to densely. Arguments are as in `losses`.
 
@@ -122,12 +122,12 @@ def _checked_mask(mask: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return given.astype(bool)
 
 
-def _trace(model: Transformer, ids: jax.Array, spans: pk.Spans, backend: pk.Backend) -> Trace:
+def _trace(model: Transformer, ids: jax.Array, spans: pk.Spans, backend: pk.BackendLike) -> Trace:
     return model.trace(pack(ids, spans), model.init_cache(spans.page_table.size), spans, backend=backend)
 
 
 def _layer(
-    model: Transformer, trace: Trace, layer: int, spans: pk.Spans, positions: jax.Array, backend: pk.Backend
+    model: Transformer, trace: Trace, layer: int, spans: pk.Spans, positions: jax.Array, backend: pk.BackendLike
 ) -> tuple[agreement.Queries, agreement.Keys]:
     attention, blocks = model.layers[layer].attention, trace.choices[layer].blocks
     assert isinstance(attention, SparseAttention)

@@ -56,7 +56,7 @@ class Drafter(nnx.Module):
         raise NotImplementedError
 
     def propose(
-        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.Backend
+        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.BackendLike
     ) -> tuple[jax.Array, Any]:
         """Take in the confirmed rows, and return the `[B, num_tokens]` tokens to follow `ahead[:, 0]` and the state.
 

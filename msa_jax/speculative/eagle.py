@@ -60,7 +60,7 @@ class Eagle3Drafter(Drafter):
         return self.attention.init_cache(num_pages, kv_dtype)
 
     def propose(
-        self, model: Transformer, state: pk.Cache, confirmed: Confirmed, backend: pk.Backend
+        self, model: Transformer, state: pk.Cache, confirmed: Confirmed, backend: pk.BackendLike
     ) -> tuple[jax.Array, pk.Cache]:
         # Rejected rows run too. What they cache lies past the confirmed end, and is overwritten before it is read.
         spans, end = confirmed.spans, confirmed.end
@@ -68,7 +68,7 @@ class Eagle3Drafter(Drafter):
         tokens = confirmed.token_at(request, position + 1)
         out, state = self._layer(model, tokens, self._mix(confirmed.features, backend), state, spans, backend)
         out = out[confirmed.row_at(jnp.arange(len(end)), end - 1)]
-        drafts = [self._pick(out)]
+        drafts = [self._pick(out, backend)]
         # A request that has stopped takes no row, so those after it move up.
         counts = jnp.minimum(spans.q_lens, 1)
         for step in range(1, self.num_tokens):
@@ -77,10 +77,10 @@ class Eagle3Drafter(Drafter):
             feature = self.norm(out) if self.config.norm_output else out
             out, state = self._layer(model, drafts[-1][request], feature[request], state, one_each, backend)
             out = out[jnp.cumsum(counts) - 1]
-            drafts.append(self._pick(out))
+            drafts.append(self._pick(out, backend))
         return jnp.stack(drafts, axis=1), state
 
-    def _mix(self, features: jax.Array, backend: pk.Backend) -> jax.Array:
+    def _mix(self, features: jax.Array, backend: pk.BackendLike) -> jax.Array:
         if self.config.fc_norm:
             taps = jnp.split(features, len(self.taps), axis=-1)
             features = jnp.concatenate([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], axis=-1)
@@ -93,7 +93,7 @@ class Eagle3Drafter(Drafter):
         feature: jax.Array,
         cache: pk.Cache,
         spans: pk.Spans,
-        backend: pk.Backend,
+        backend: pk.BackendLike,
     ) -> tuple[jax.Array, pk.Cache]:
         embedding = (model.embed if self.embed is None else self.embed)(tokens)
         x = jnp.concatenate([self.embed_norm(embedding), self.hidden_norm(feature)], axis=-1)
@@ -101,5 +101,5 @@ class Eagle3Drafter(Drafter):
         x = feature + self.attention(x, context, backend=backend)
         return x + self.mlp(self.mlp_norm(x), context, backend=backend), context.cache
 
-    def _pick(self, out: jax.Array) -> jax.Array:
-        return self.target_ids[...][self.head(self.norm(out), jnp.float32).argmax(axis=-1)]
+    def _pick(self, out: jax.Array, backend: pk.BackendLike) -> jax.Array:
+        return self.target_ids[...][self.head(self.norm(out), jnp.float32, backend=backend).argmax(axis=-1)]

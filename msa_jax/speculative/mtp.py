@@ -39,7 +39,7 @@ class MTPDrafter(Drafter):
         return State(caches, jnp.zeros((*recent, model.config.hidden_size), model.dtype), jnp.zeros(recent, jnp.int32))
 
     def propose(
-        self, model: Transformer, state: State, confirmed: Confirmed, backend: pk.Backend
+        self, model: Transformer, state: State, confirmed: Confirmed, backend: pk.BackendLike
     ) -> tuple[jax.Array, State]:
         count, start, end, seat = self.num_tokens, confirmed.start, confirmed.end, confirmed.seat
 

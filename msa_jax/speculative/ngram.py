@@ -21,7 +21,7 @@ class NGramDrafter(Drafter):
         return jnp.zeros((num_pages, model.config.block_size), jnp.int32)
 
     def propose(
-        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.Backend
+        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.BackendLike
     ) -> tuple[jax.Array, Any]:
         (num_pages, page_size), table = state.shape, confirmed.spans.page_table
         request, position = confirmed.spans.rows(len(confirmed.tokens))
