@@ -59,5 +59,5 @@ def _load(folder: Path, by_class: bool) -> Any:
     rules = Tokenizer.from_file(str(folder / "tokenizer.json"))
     rules.no_truncation()
     rules.no_padding()
-    tokenizer._tokenizer = rules
+    tokenizer.backend_tokenizer.__setstate__(rules.__getstate__())  # Pickle's protocol replaces it whole, in place.
     return tokenizer

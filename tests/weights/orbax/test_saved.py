@@ -122,6 +122,12 @@ def test_a_save_that_the_disk_refuses_is_one_line_and_changes_nothing(saved, tmp
     assert contents(tmp_path) == before
 
 
+def test_a_save_in_many_batches_is_whole(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("msa_jax.weights.orbax.handler.BATCH_BYTES", 50_000)
+    save_model(load_model(source), tmp_path)
+    assert_same(load_model(tmp_path), load_model(source))
+
+
 def test_a_save_that_fails_at_its_last_write_takes_its_tokenizer_back(saved, monkeypatch):
     def replace(path, target):
         if target.name == "msa_jax.json":
