@@ -15,7 +15,7 @@ import numpy as np
 from msa_jax.research import score_by_layers
 from msa_jax.research.prompts import recall_prompt
 from msa_jax.weights import load_tokenizer
-from pallas_kernels.attention import flash_mgpu, policy, prefill_mgpu, tiles_mgpu, unions_mgpu
+from pallas_kernels.attention import flash_mgpu, policy, prefill_mgpu, steps_mgpu, unions_mgpu
 
 
 def distinct(blocks: np.ndarray, tokens: int) -> np.ndarray:
@@ -27,12 +27,12 @@ def distinct(blocks: np.ndarray, tokens: int) -> np.ndarray:
 
 def figures(blocks: np.ndarray) -> dict:
     """For one layer."""
-    size = flash_mgpu.CONSUMERS * tiles_mgpu.TOKENS
+    size = flash_mgpu.CONSUMERS * steps_mgpu.TOKENS
     blocks = blocks[-(len(blocks) // 2 // size * size) :]
-    by_part = distinct(blocks, tiles_mgpu.TOKENS)
+    by_part = distinct(blocks, steps_mgpu.TOKENS)
     visits = by_part.reshape(-1, flash_mgpu.CONSUMERS, blocks.shape[1]).sum(axis=1)
     costs = unions_mgpu.PAGE_COST * distinct(blocks, size) + visits
-    costs = costs / (policy.SORTING_COST[tiles_mgpu.HEADS] * size * blocks.shape[2])
+    costs = costs / (policy.SORTING_COST[steps_mgpu.HEADS] * size * blocks.shape[2])
     return {
         "blocks_of_4_tokens": round(float(by_part.mean()), 1),
         "cost_over_sorting": round(float(costs.mean()), 2),

@@ -2,7 +2,7 @@
 
 A Pallas thread is a warpgroup: four warps of 32 lanes. A layout says which lane holds which element of an array.
 The kernels name their layouts instead of leaving them to inference, because the layout decides the width of each
-load and whether a reduction needs a barrier.
+load and whether a reduction needs a barrier. What needs inline MLIR or PTX is in `intrinsics`.
 """
 
 import math
@@ -11,19 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.cache import FP8_MAX
-
-type Ref = Any
-type Layout = Any
+from pallas_kernels.intrinsics import Layout, Ref, tiled_layout
 
 PAGE = 128
 DIM = 128
@@ -98,24 +91,24 @@ def row_layout(rows: int, vector: int) -> Layout:
     warps = min(rows, 4)
     per_warp = rows // warps
     columns = 32 // per_warp * vector
-    return _tiled(((rows, columns), (per_warp, columns), (vector,)), (-5, plgpu.Replicated(4 // warps)), (-3, -2))
+    return tiled_layout(((rows, columns), (per_warp, columns), (vector,)), (-5, plgpu.Replicated(4 // warps)), (-3, -2))
 
 
 def column_layout() -> Layout:
     """A 2D layout that gives each of 128 columns to one lane, so that reducing down it stays in registers."""
-    return _tiled(((1, 128), (32,), (1,)), (-3,), (-2,))
+    return tiled_layout(((1, 128), (32,), (1,)), (-3,), (-2,))
 
 
 def lane_layout(columns: int) -> Layout:
     """A 2D layout that gives each of 128 short rows to one lane."""
-    return _tiled(((LANES, columns), (32, columns), (columns,)), (-5,), (-3,))
+    return tiled_layout(((LANES, columns), (32, columns), (columns,)), (-5,), (-3,))
 
 
 def vector_layout(lanes: int, vector: int = 1) -> Layout:
     """A 1D layout that deals runs of `vector` elements in turn to the first `lanes` lanes. The others hold copies."""
     warps, lanes = max(lanes // 32, 1), min(lanes, 32)
     copies = plgpu.Replicated(4 // warps), plgpu.Replicated(32 // lanes)
-    return _tiled(((warps * lanes * vector,), (lanes * vector,), (vector,)), (-3, copies[0]), (copies[1], -2))
+    return tiled_layout(((warps * lanes * vector,), (lanes * vector,), (vector,)), (-3, copies[0]), (copies[1], -2))
 
 
 def short_layout(length: int) -> Layout:
@@ -130,19 +123,12 @@ def wide_layout(length: int) -> Layout:
 
 def quad_layout(vector: int) -> Layout:
     """A 1D layout that deals runs of `vector` elements to the 32 sets of four lanes that share a WGMMA's rows."""
-    return _tiled(((32 * vector,), (8 * vector,), (vector,)), (-3,), (-2, plgpu.Replicated(4)))
+    return tiled_layout(((32 * vector,), (8 * vector,), (vector,)), (-3,), (-2, plgpu.Replicated(4)))
 
 
 def shared_by_lanes(lanes: int) -> Layout:
     """A 1D layout that deals single elements in turn to each run of `lanes` lanes."""
-    return _tiled(((LANES // lanes,), (32 // lanes,), (1,)), (-3,), (-2, plgpu.Replicated(lanes)))
-
-
-def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
-    # Mosaic takes a single copy for a real replication, and then reduces over only two of the warps.
-    warp_dims, lane_dims = (tuple(d for d in dims if d != plgpu.Replicated(1)) for dims in (warp_dims, lane_dims))
-    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+    return tiled_layout(((LANES // lanes,), (32 // lanes,), (1,)), (-3,), (-2, plgpu.Replicated(lanes)))
 
 
 def load(ref: Ref, layout: Layout) -> jax.Array:
@@ -157,41 +143,6 @@ def store(ref: Ref, value: jax.Array) -> None:
         ref[...] = value
 
 
-def gather(ref: Ref, indices: jax.Array, layout: Layout, *, interpret: bool) -> jax.Array:
-    """`ref[indices]`, from a vector of int32 in shared memory. Pallas has no such load. `layout` has runs of one."""
-    if interpret:
-        return ref[...][indices]
-    result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
-    def load_each(_: mgpu.LaunchContext, ref: ir.Value, indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        def load_one(index: ir.Value) -> ir.Value:
-            return vector.load(index.type, ref, [_as_index(index)])
-
-        registers = np.vectorize(load_one, [object])(indices.registers)
-        return mgpu.FragmentedArray(_registers=registers, _layout=indices.layout, _is_signed=True)
-
-    return load_each(ref, indices)
-
-
-def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
-    """`ref[indices] = values`, on the terms of `gather`."""
-    if interpret:
-        ref[...] = ref[...].at[indices].set(values)
-        return
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
-    def store_each(_: mgpu.LaunchContext, ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
-        for index, value in zip(*(array.registers.flat for array in arrays), strict=True):
-            vector.store(value, ref, [_as_index(index)])
-
-    store_each(ref, indices, values)
-
-
-def _as_index(register: ir.Value) -> ir.Value:
-    return arith.index_cast(ir.IndexType.get(), vector.extract(register, [], [0]))
-
-
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike, layout: Layout) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
@@ -200,7 +151,7 @@ def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
-def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout = WGMMA) -> jax.Array:
+def broadcast(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout = WGMMA) -> jax.Array:
     """Broadcast a vector that runs along `axis` of `shape`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
@@ -217,28 +168,6 @@ def convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 def select(condition: jax.Array, a: jax.Array | int, b: jax.Array | int) -> jax.Array:
     """`jnp.where` for int32. Mosaic takes its result for unsigned when `a` is a scalar, until it is cast."""
     return jnp.where(condition, a, b).astype(jnp.uint32).astype(jnp.int32)
-
-
-@plgpu.inline_mgpu()
-def sync_warps(_: Any) -> None:
-    """Wait until all four warps are here. Unlike `commit_smem`, it does not wait for their stores."""
-    mgpu.warpgroup_barrier()
-
-
-def instruction(ptx: str) -> None:
-    """Every lane runs `ptx`, which has no operands. The interpreter skips it."""
-
-    @plgpu.inline_mgpu()
-    def run(_: Any) -> None:
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "~{memory}", has_side_effects=True)
-
-    run()
-
-
-def address(ref: ir.Value) -> ir.Value:
-    """Inside `inline_mgpu`: where `ref` begins, as PTX takes it. That is 32 bits in shared memory, and otherwise 64."""
-    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
-    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
 
 
 def div(x: jax.Array, y: int | jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""What the Triton kernels share on the device: reading `Spans`, and widening E4M3.
+"""What the Triton kernels share on the device: reading `Spans`, the range of ranked blocks, and widening E4M3.
 
 Each program works out its own place from the lengths. That takes less time than the launch of a planning step.
 """
@@ -35,6 +35,12 @@ def locate(row: tl.tensor, starts: tl.tensor, q_lens: tl.tensor, kv_lens: tl.ten
 def pick(mask: tl.tensor, values: tl.tensor) -> tl.tensor:
     """The one value under the mask, or 0. Triton cannot index a vector in registers."""
     return tl.sum(tl.where(mask, values, 0), 0)
+
+
+@triton.jit
+def ranked_end(visible: tl.tensor, TOP_K: tl.constexpr, LOCAL: tl.constexpr, INIT: tl.constexpr) -> tl.tensor:
+    """A row ranks the blocks from `INIT` to here, as `ranking.Quota` has it: none if it gets all that are `visible`."""
+    return tl.where(visible > TOP_K, visible - LOCAL, INIT)
 
 
 # Four bytes become two pairs of float16. Moved down one bit, E4M3's exponent and mantissa read as a float16 that is 256

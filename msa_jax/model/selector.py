@@ -15,6 +15,7 @@ from jax import lax
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.parallel.mesh import MODEL, Mesh, axis_size
+from pallas_kernels.indexer.ranking import Quota
 from pallas_kernels.spans import Tiles, live_tiles, rows_from_tiles, tiles_from_rows
 
 _LOGITS_PER_TILE = 2**24
@@ -123,12 +124,12 @@ def _best(scores: jax.Array, positions: jax.Array, config: ModelConfig) -> jax.A
     """From scores `[tokens, G, blocks]` to ids `[tokens, G, top_k]`. The lower id wins a tie."""
     num_blocks = scores.shape[-1]
     block = jnp.arange(num_blocks)
-    own = positions[:, None, None] // config.block_size
-    forced = (block < config.init_blocks) | (block > own - config.local_blocks)
+    visible = positions[:, None, None] // config.block_size + 1
+    forced = Quota(config.top_k, config.local_blocks, config.init_blocks).is_forced(block, visible)
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
     scores = jnp.where(scores == 0, 0, scores)  # top_k would rank -0 below +0.
     scores = jnp.where(forced, jnp.inf, jnp.minimum(scores, jnp.finfo(jnp.float32).max))
-    scores = jnp.where(block > own, -jnp.inf, scores)
+    scores = jnp.where(block >= visible, -jnp.inf, scores)
     scores = jnp.pad(scores, [(0, 0), (0, 0), (0, max(config.top_k - num_blocks, 0))], constant_values=-jnp.inf)
     best, ids = lax.top_k(scores, config.top_k)
     ids = jnp.sort(jnp.where(best > -jnp.inf, ids, num_blocks), axis=-1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention import backward_mgpu, decode_mgpu, flash_mgpu, prefill_mgpu
-from pallas_kernels.attention.tiles_mgpu import FEW_HEADS, HEADS, Softmax
+from pallas_kernels.attention.steps_mgpu import FEW_HEADS, HEADS, Softmax
 from pallas_kernels.cache import BF16, FP8, Cache
 from pallas_kernels.dispatch import at_most, needs
 from pallas_kernels.mosaic import DIM, PAGE

@@ -1,9 +1,13 @@
 """The gradients of paged attention, with the pages in the outer loop.
 
-As in sparse prefill, the choices are sorted by page. A block of the grid keeps one page's K and V in shared memory and
+As in sparse prefill, the choices are sorted by page. A CUDA block keeps one page's K and V in shared memory and
 their gradients in registers, while the tokens that chose the page stream past. Each choice yields a part of a query's
 gradient. Dense attention is the case where every block is chosen.
 """
+
+import dataclasses
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +15,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.attention import choices
-from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.tiles_mgpu import COLUMNS, HEADS, TOKENS, Softmax
+from pallas_kernels.attention import steps_mgpu as steps
+from pallas_kernels.attention.steps_mgpu import COLUMNS, HEADS, TOKENS, Softmax
 from pallas_kernels.cache import BF16, Cache
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows
 
-STRETCH = 512
-"""The most choices of one block of the grid, so that a page which every token chose is no bottleneck."""
+SEGMENT = 512
+"""The most choices of one CUDA block, so that a page which every token chose is no bottleneck."""
 STAGES = 3
 HALF = PAGE // 2
 
@@ -52,7 +56,7 @@ def gradients(
             blocks = jnp.broadcast_to(jnp.arange(width), (len(request), groups, width))
         used, keys, limits = choices.locate(blocks, spans.page_table, request, position, cache.num_pages)
         keys, ordered = choices.sort(used, keys, jnp.arange(used.size).reshape(used.shape), limits)
-        work = _stretches(keys, groups, cache.num_pages, spans.page_table.size)
+        work = _segments(keys, groups, cache.num_pages, spans.page_table.size)
         q, d_out, sums = (lax.collapse(x, 0, 2) for x in tensors)
         d_q, *parts = _differentiate(q, d_out, sums, k, v, work, ordered, top_k, logit_scale, interpret)
         d_q = jnp.where(used[..., None, None], d_q.reshape(*used.shape, HEADS, DIM), 0).sum(axis=2, dtype=jnp.float32)
@@ -66,18 +70,18 @@ def gradients(
     return d_q.reshape(-1, HEADS, DIM)[: len(q)], d_k * (logit_scale * cache.v_scale), d_v * cache.v_scale
 
 
-def _stretches(keys: jax.Array, groups: int, num_pages: int, table_size: int) -> jax.Array:
-    """Cut the sorted choices into stretches of one key: `[stretches, 4]`, the page, group, start and length of each.
+def _segments(keys: jax.Array, groups: int, num_pages: int, table_size: int) -> jax.Array:
+    """Cut the sorted choices into segments of one key: `[segments, 4]`, the page, group, start and length of each.
 
-    The number of stretches is a static bound. Spare ones are empty, and their group is out of range.
+    The number of segments is a static bound. Spare ones are empty, and their group is out of range.
     """
     num_keys, most_keys = groups * num_pages, groups * min(num_pages, table_size)
     edges = jnp.searchsorted(keys, jnp.arange(num_keys + 1), method="scan_unrolled")
-    cuts = pl.cdiv(jnp.diff(edges), STRETCH)
-    ends, stretch = jnp.cumsum(cuts), jnp.arange(min(len(keys) // STRETCH + most_keys, len(keys)))
-    key = jnp.searchsorted(ends, stretch, side="right", method="scan_unrolled")
-    start = edges[key] + (stretch - (ends - cuts)[key]) * STRETCH
-    length = jnp.where(key < num_keys, jnp.minimum(edges[key + 1] - start, STRETCH), 0)
+    cuts = pl.cdiv(jnp.diff(edges), SEGMENT)
+    ends, segment = jnp.cumsum(cuts), jnp.arange(min(len(keys) // SEGMENT + most_keys, len(keys)))
+    key = jnp.searchsorted(ends, segment, side="right", method="scan_unrolled")
+    start = edges[key] + (segment - (ends - cuts)[key]) * SEGMENT
+    length = jnp.where(key < num_keys, jnp.minimum(edges[key + 1] - start, SEGMENT), 0)
     return jnp.stack([key % num_pages, key // num_pages, start, length], axis=1)
 
 
@@ -93,97 +97,40 @@ def _differentiate(
     scale: float,
     interpret: bool,
 ) -> list[jax.Array]:
-    """Returns, unscaled, each choice's part of the queries' gradient and each stretch's part of K's and of V's.
+    """Returns, unscaled, each choice's part of the queries' gradient and each segment's part of K's and of V's.
 
-    Grid: one block a stretch, which it walks in tiles of four tokens. The gradients of K and V would fill all the
+    Grid: one CUDA block a segment, which it walks in tiles of four tokens. The gradients of K and V would fill all the
     registers of one warpgroup, so two take half the keys each. Keys are the rows of the products, which leaves the
     weights and their gradients in registers, just as the next products need them. Only the queries' gradient sums
     over all keys: for that the halves meet in shared memory, and each warpgroup takes half the channels. That meeting
     also shows that both are done with the tile before, whose buffers are then refilled.
     """
-    shape = (HALF, WGMMA_ROWS)
 
-    def kernel(
-        q_ref: Ref, d_out_ref: Ref, sums_ref: Ref, k_ref: Ref, v_ref: Ref, work_ref: Ref, ordered_ref: Ref,
-        d_q_ref: Ref, d_k_ref: Ref, d_v_ref: Ref,
-        *, q_smem: Ref, d_out_smem: Ref, sums_smem: Ref, k_smem: Ref, v_smem: Ref, d_logits_smem: Ref, d_q_smem: Ref,
-        page_ready: Ref, tile_ready: Ref, halves_ready: Ref,
-    ) -> None:  # fmt: skip
-        stretch, warpgroup = lax.axis_index("stretch"), lax.axis_index("warpgroup")
-        page, group, start, count = (work_ref[stretch, i] for i in range(4))
+    def kernel(*arguments: Ref, **scratch: Ref) -> None:
+        refs = _Refs(*arguments, **scratch)
+        index, warpgroup = lax.axis_index("segment"), lax.axis_index("warpgroup")
+        page, group, start, count = (refs.work[index, i] for i in range(4))
         own = pl.ds(pl.multiple_of(warpgroup * HALF, HALF), HALF)
-
-        def read(tile: jax.Array | int) -> list[jax.Array]:
-            """Entries past the stretch's end repeat its last."""
-            return [ordered_ref[start + jnp.minimum(tile * TOKENS + t, count - 1)] for t in range(TOKENS)]
-
-        def fetch(tile: jax.Array | int, entries: list[jax.Array]) -> None:
-            stage = mosaic.rem(jnp.int32(tile), STAGES)
-            for t, entry in enumerate(entries):
-
-                @pl.when((tile * TOKENS < count) & (warpgroup == t % 2))
-                def _(t: int = t, entry: jax.Array = entry) -> None:
-                    pair, rows = mosaic.div(entry, PAGE * top_k), pl.ds(t * HEADS, HEADS)
-                    plgpu.copy_gmem_to_smem(q_ref.at[pair], q_smem.at[stage, rows], tile_ready.at[stage])
-                    plgpu.copy_gmem_to_smem(d_out_ref.at[pair], d_out_smem.at[stage, rows], tile_ready.at[stage])
-                    plgpu.copy_gmem_to_smem(sums_ref.at[pair], sums_smem.at[stage, t], tile_ready.at[stage])
-
-        def by_column(stage: jax.Array, first: int) -> jax.Array:
-            tokens = [mosaic.load(sums_smem.at[stage, t, pl.ds(first, HEADS)], COLUMNS) for t in range(TOKENS)]
-            return mosaic.spread(jnp.concatenate(tokens), shape, 1)
-
-        def step(tile: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            stage, entries, upcoming = mosaic.rem(tile, STAGES), read(tile), read(tile + STAGES - 1)
-            live = [tile * TOKENS + t < count for t in range(TOKENS)]
-            limits = [jnp.where(on, e & (PAGE - 1), -1) - warpgroup * HALF for on, e in zip(live, entries, strict=True)]
-            visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(steps.by_token(limits, COLUMNS), shape, 1)
-            plgpu.barrier_wait(tile_ready.at[stage])
-            logits = steps.product(k_smem.at[own], q_smem.at[stage].transpose((1, 0)))
-            weights = jnp.where(visible, jnp.exp2(logits * (scale * mosaic.LOG2_E) - by_column(stage, 0)), 0.0)
-            d_weights = steps.product(v_smem.at[own], d_out_smem.at[stage].transpose((1, 0)))
-            d_logits = jnp.where(visible, weights * (d_weights - by_column(stage, HEADS)), 0.0).astype(BF16)
-            d_logits_smem[tile & 1, own] = d_logits
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(halves_ready.at[tile & 1])
-            d_v = steps.accumulate(totals[1], weights.astype(BF16), d_out_smem.at[stage])
-            d_k = steps.accumulate(totals[0], d_logits, q_smem.at[stage])
-
-            def meanwhile() -> None:
-                fetch(tile + STAGES - 1, upcoming)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                mosaic.sync_warps()
-
-            plgpu.barrier_wait(halves_ready.at[tile & 1])
-            d_q = steps.product(d_logits_smem.at[tile & 1].transpose((1, 0)), k_smem.at[:, own], meanwhile)
-            d_q_smem[warpgroup] = d_q.astype(BF16)
-            plgpu.commit_smem()
-            for t, entry in enumerate(entries):
-
-                @pl.when(live[t])
-                def _(t: int = t, entry: jax.Array = entry) -> None:
-                    source = d_q_smem.at[warpgroup, pl.ds(t * HEADS, HEADS)]
-                    plgpu.copy_smem_to_gmem(source, d_q_ref.at[mosaic.div(entry, PAGE), :, own])
-
-            return d_k, d_v
+        half = _HalfPage(refs, start, count, warpgroup, own, top_k, scale)
 
         @pl.when(count > 0)
         def _() -> None:
-            for ref, smem in ((k_ref, k_smem), (v_ref, v_smem)):
-                plgpu.copy_gmem_to_smem(ref.at[page, group, own], smem.at[own], page_ready)
+            for ref, smem in ((refs.k, refs.k_smem), (refs.v, refs.v_smem)):
+                plgpu.copy_gmem_to_smem(ref.at[page, group, own], smem.at[own], refs.page_ready)
             for tile in range(STAGES - 1):
-                fetch(tile, read(tile))
+                half.fetch(tile, half.read(tile))
             zeros = mosaic.full((HALF, DIM), 0, jnp.float32, WGMMA)
-            plgpu.barrier_wait(page_ready)
-            d_k, d_v = lax.fori_loop(0, mosaic.div(count + TOKENS - 1, TOKENS), step, (zeros, zeros))
-            mosaic.store(d_k_ref.at[stretch, own], d_k)
-            mosaic.store(d_v_ref.at[stretch, own], d_v)
+            plgpu.barrier_wait(refs.page_ready)
+            d_k, d_v = lax.fori_loop(0, mosaic.div(count + TOKENS - 1, TOKENS), half.step, (zeros, zeros))
+            mosaic.store(refs.d_k.at[index, own], d_k)
+            mosaic.store(refs.d_v.at[index, own], d_v)
             plgpu.wait_smem_to_gmem(0)
 
     page_parts = jax.ShapeDtypeStruct((len(work), PAGE, DIM), jnp.float32)
     return mosaic.launch(
         kernel,
         name="msa_attention_backward",
-        grid={"stretch": len(work)},
+        grid={"segment": len(work)},
         warpgroups=2,
         out_type=[jax.ShapeDtypeStruct((len(ordered), HEADS, DIM), BF16), page_parts, page_parts],
         scratch={
@@ -200,3 +147,112 @@ def _differentiate(
         },
         interpret=interpret,
     )(q, d_out, sums, k, v, work, ordered)
+
+
+class _Refs(NamedTuple):
+    q: Ref
+    d_out: Ref
+    sums: Ref
+    k: Ref
+    v: Ref
+    work: Ref
+    ordered: Ref
+    d_q: Ref
+    d_k: Ref
+    d_v: Ref
+    q_smem: Ref
+    d_out_smem: Ref
+    sums_smem: Ref
+    k_smem: Ref
+    v_smem: Ref
+    d_logits_smem: Ref
+    d_q_smem: Ref
+    page_ready: Ref
+    tile_ready: Ref
+    halves_ready: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class _HalfPage:
+    """One warpgroup's part in a segment, which is the `count` sorted choices from `start` on."""
+
+    refs: _Refs
+    start: jax.Array
+    count: jax.Array
+    warpgroup: jax.Array
+    own: pl.Slice
+    """Its half of the page's keys, and of the channels of the queries' gradient."""
+    top_k: int
+    scale: float
+
+    def read(self, tile: jax.Array | int) -> list[jax.Array]:
+        """Each token's `slot * PAGE + limit`. Entries past the segment's end repeat its last."""
+        return [self.refs.ordered[self.start + jnp.minimum(tile * TOKENS + t, self.count - 1)] for t in range(TOKENS)]
+
+    def fetch(self, tile: jax.Array | int, entries: list[jax.Array]) -> None:
+        """Start the copies of a tile's inputs. The two warpgroups take its tokens in turn."""
+        refs, stage = self.refs, mosaic.rem(jnp.int32(tile), STAGES)
+
+        def fetch_token(t: int) -> None:
+            pair, rows = mosaic.div(entries[t], PAGE * self.top_k), pl.ds(t * HEADS, HEADS)
+            plgpu.copy_gmem_to_smem(refs.q.at[pair], refs.q_smem.at[stage, rows], refs.tile_ready.at[stage])
+            plgpu.copy_gmem_to_smem(refs.d_out.at[pair], refs.d_out_smem.at[stage, rows], refs.tile_ready.at[stage])
+            plgpu.copy_gmem_to_smem(refs.sums.at[pair], refs.sums_smem.at[stage, t], refs.tile_ready.at[stage])
+
+        for t in range(TOKENS):
+            pl.when((tile * TOKENS < self.count) & (self.warpgroup == t % 2))(functools.partial(fetch_token, t))
+
+    def step(self, tile: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """Add a tile to the gradients of K and V, and send off its parts of the queries' gradient."""
+        refs, own, (d_k, d_v) = self.refs, self.own, totals
+        stage, entries, upcoming = mosaic.rem(tile, STAGES), self.read(tile), self.read(tile + STAGES - 1)
+        live = [tile * TOKENS + t < self.count for t in range(TOKENS)]
+        weights, d_logits = self._softmax_gradient(stage, self._visible(entries, live))
+        refs.d_logits_smem[tile & 1, own] = d_logits
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(refs.halves_ready.at[tile & 1])
+        d_v = steps.accumulate(d_v, weights.astype(BF16), refs.d_out_smem.at[stage])
+        d_k = steps.accumulate(d_k, d_logits, refs.q_smem.at[stage])
+
+        def meanwhile() -> None:
+            self.fetch(tile + STAGES - 1, upcoming)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            intrinsics.sync_warps()
+
+        plgpu.barrier_wait(refs.halves_ready.at[tile & 1])
+        d_q = steps.product(refs.d_logits_smem.at[tile & 1].transpose((1, 0)), refs.k_smem.at[:, own], meanwhile)
+        self._send(d_q, entries, live)
+        return d_k, d_v
+
+    def _visible(self, entries: list[jax.Array], live: list[jax.Array]) -> jax.Array:
+        """`[keys, tokens * heads]`."""
+        limits = [jnp.where(live[t], entries[t] & (PAGE - 1), -1) - self.warpgroup * HALF for t in range(TOKENS)]
+        shape = HALF, WGMMA_ROWS
+        return mosaic.iota(shape, 0, WGMMA) <= mosaic.broadcast(steps.by_token(limits, COLUMNS), shape, 1)
+
+    def _softmax_gradient(self, stage: jax.Array, visible: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The softmax's weights, worked out again, and the gradient of its logits."""
+        refs = self.refs
+
+        def sums_from(first: int) -> jax.Array:
+            """Each token has its heads' log-sums from 0 on, and their mean gradients from `HEADS` on."""
+            tokens = [mosaic.load(refs.sums_smem.at[stage, t, pl.ds(first, HEADS)], COLUMNS) for t in range(TOKENS)]
+            return mosaic.broadcast(jnp.concatenate(tokens), visible.shape, 1)
+
+        plgpu.barrier_wait(refs.tile_ready.at[stage])
+        logits = steps.product(refs.k_smem.at[self.own], refs.q_smem.at[stage].transpose((1, 0)))
+        weights = jnp.where(visible, jnp.exp2(logits * (self.scale * mosaic.LOG2_E) - sums_from(0)), 0.0)
+        d_weights = steps.product(refs.v_smem.at[self.own], refs.d_out_smem.at[stage].transpose((1, 0)))
+        return weights, jnp.where(visible, weights * (d_weights - sums_from(HEADS)), 0.0).astype(BF16)
+
+    def _send(self, d_q: jax.Array, entries: list[jax.Array], live: list[jax.Array]) -> None:
+        refs = self.refs
+        refs.d_q_smem[self.warpgroup] = d_q.astype(BF16)
+        plgpu.commit_smem()
+
+        def send_token(t: int) -> None:
+            source = refs.d_q_smem.at[self.warpgroup, pl.ds(t * HEADS, HEADS)]
+            plgpu.copy_smem_to_gmem(source, refs.d_q.at[mosaic.div(entries[t], PAGE), :, self.own])
+
+        for t in range(TOKENS):
+            pl.when(live[t])(functools.partial(send_token, t))

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.attention.merge_mgpu import Sum
-from pallas_kernels.attention.tiles_mgpu import Softmax
+from pallas_kernels.attention.steps_mgpu import Softmax
 from pallas_kernels.mosaic import Ref
 
 
@@ -43,31 +42,31 @@ class Cluster:
         def _() -> None:
             own_heads = pl.ds(pl.multiple_of(first, share), share)
             logs = [mosaic.load(part.log_sums.at[own_heads], layout.reduce(1)) for part in self.partials]
-            values = [_unpack(mosaic.load(part.out.at[own_heads], layout)) for part in self.partials]
+            values = [_split_pairs(mosaic.load(part.out.at[own_heads], layout)) for part in self.partials]
             empty = Sum.empty((share, channels), layout)
             merged = [empty.add(logs, list(alike), layout).result(layout) for alike in zip(*values, strict=True)]
-            mosaic.store(result.out.at[own_heads], _pack([each.out for each in merged]))
+            mosaic.store(result.out.at[own_heads], _join_pairs([each.out for each in merged]))
             mosaic.store(result.log_sums.at[own_heads], merged[0].log_sums)
 
         self.meet()  # shared memory must outlive its readers
 
 
 def launch(
-    kernel: Callable[..., None], *, splits: int, scratch: dict, out_type: Softmax, interpret: bool, **options: Any
+    kernel: Callable[..., None], *, splits: int, scratch: dict, out_type: Softmax, interpret: bool, **settings: Any
 ) -> Callable[..., Sequence[jax.Array]]:
     """As `mosaic.launch`, with a cluster of `splits` at each point of the grid. The kernel also gets a `cluster`."""
-    options |= {"cluster": {"split": splits}, "interpret": interpret}
+    settings |= {"cluster": {"split": splits}, "interpret": interpret}
 
     def with_cluster(*refs: Ref, partial: Softmax, **scratch: Ref) -> None:
         def of(split: int) -> Softmax:
             return Softmax(*(plgpu.cluster_ref(ref, {"split": jnp.int32(split)}) for ref in partial))
 
-        kernel(*refs, cluster=Cluster(partial, [*map(of, range(splits))], _meet), **scratch)
+        kernel(*refs, cluster=Cluster(partial, [*map(of, range(splits))], intrinsics.sync_cluster), **scratch)
 
     # The interpreter cannot reach a neighbour's shared memory, so there two more outputs hold the partial results.
     def with_stand_in(*refs: Ref, met: Ref, **scratch: Ref) -> None:
         def of(split: jax.Array | int) -> Softmax:
-            return Softmax(*(ref.at[*map(lax.axis_index, options["grid"]), split] for ref in refs[-2:]))
+            return Softmax(*(ref.at[*map(lax.axis_index, settings["grid"]), split] for ref in refs[-2:]))
 
         def meet() -> None:
             plgpu.barrier_arrive(met)
@@ -77,35 +76,22 @@ def launch(
 
     if not interpret:
         partial = Softmax(*(plgpu.SMEM(x.shape[1:], x.dtype) for x in out_type))
-        return mosaic.launch(with_cluster, scratch=scratch | {"partial": partial}, out_type=out_type, **options)
-    partials = [jax.ShapeDtypeStruct((*options["grid"].values(), splits, *x.shape[1:]), x.dtype) for x in out_type]
+        return mosaic.launch(with_cluster, scratch=scratch | {"partial": partial}, out_type=out_type, **settings)
+    partials = [jax.ShapeDtypeStruct((*settings["grid"].values(), splits, *x.shape[1:]), x.dtype) for x in out_type]
     scratch = scratch | {"met": plgpu.ClusterBarrier(collective_axes=("split",))}
-    run = mosaic.launch(with_stand_in, scratch=scratch, out_type=[*out_type, *partials], **options)
+    run = mosaic.launch(with_stand_in, scratch=scratch, out_type=[*out_type, *partials], **settings)
     return lambda *arrays: run(*arrays)[:2]
 
 
-def _unpack(x: jax.Array) -> list[jax.Array]:
+def _split_pairs(x: jax.Array) -> list[jax.Array]:
     """From an E4M3 cache, the channels come in pairs: two bfloat16 in a uint32."""
     if x.dtype != jnp.uint32:
         return [x]
     return [lax.bitcast_convert_type(bits, jnp.float32) for bits in (x << 16, x >> 16 << 16)]
 
 
-def _pack(channels: list[jax.Array]) -> jax.Array:
+def _join_pairs(channels: list[jax.Array]) -> jax.Array:
     if len(channels) == 1:
         return channels[0]
     low, high = (lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) for x in channels)
     return low | high << 16
-
-
-@plgpu.inline_mgpu()
-def _meet(_: Any) -> None:
-    """The hardware's barrier. Its fences order shared memory alone, so they do not wait for global stores."""
-    mgpu.utils.inline_ptx(
-        """fence.release.sync_restrict::shared::cta.cluster;
-        barrier.cluster.arrive.relaxed.aligned;
-        barrier.cluster.wait.aligned;
-        fence.acquire.sync_restrict::shared::cluster.cluster;""",
-        has_side_effects=True,
-        convergent=True,
-    )

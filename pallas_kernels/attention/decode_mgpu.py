@@ -16,14 +16,14 @@ from pallas_kernels import mosaic
 from pallas_kernels.attention import cluster_mgpu, stream_mgpu
 from pallas_kernels.attention.cluster_mgpu import Cluster
 from pallas_kernels.attention.merge_mgpu import merge
-from pallas_kernels.attention.stream_mgpu import Buffers, Pools, Stream
-from pallas_kernels.attention.tiles_mgpu import Softmax
+from pallas_kernels.attention.steps_mgpu import Softmax
+from pallas_kernels.attention.stream_mgpu import Buffers, PageLoop, Pools
 from pallas_kernels.cache import Cache
 from pallas_kernels.mosaic import PAGE, Ref
 from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles, rows_from_tiles
 
 
-class _Rows(NamedTuple):
+class _Selection(NamedTuple):
     """As arrays, or inside the kernel as refs."""
 
     blocks: Any
@@ -49,17 +49,19 @@ def sparse(
     """
     rows, groups, top_k = blocks.shape
 
-    def kernel(pools: Pools, plan: _Rows, *outputs: Ref, smem: Buffers, cluster: Cluster | None = None) -> None:
+    def kernel(
+        pools: Pools, selection: _Selection, *outputs: Ref, smem: Buffers, cluster: Cluster | None = None
+    ) -> None:
         row, group = lax.axis_index("row"), lax.axis_index("group")
         split = lax.axis_index("split") if cluster else 0
-        tile = Tiles(plan.request[row], row, live=jnp.int32(1), position=plan.position[row])
+        tile = Tiles(selection.request[row], row, live=jnp.int32(1), position=selection.position[row])
         # A padding row reads no page, which gives it its zeros.
         count = jnp.where(tile.position >= 0, mosaic.div(jnp.int32(top_k + splits - 1) - split, splits), 0)
 
         def block_at(i: jax.Array) -> jax.Array:
-            return plan.blocks[row, group, jnp.minimum(split + i * splits, top_k - 1)]
+            return selection.blocks[row, group, jnp.minimum(split + i * splits, top_k - 1)]
 
-        [partial] = Stream(pools, smem, tile, group, interpret).attend(count, block_at, scale, cache)
+        [partial] = PageLoop(pools, smem, tile, group, interpret).attend(count, block_at, scale, cache)
         result = Softmax(*(ref.at[row * groups + group] for ref in outputs))
         stream_mgpu.store(cluster.own if cluster else result, partial)
         if cluster:
@@ -74,7 +76,7 @@ def sparse(
         scratch={"smem": stream_mgpu.buffers(cache, q.shape[1], rows * groups * splits, multiprocessors)},
         reduces_across_warps=True,
         interpret=interpret,
-    )(stream_mgpu.pools(q, cache, spans), _Rows(blocks, *live_rows(spans, rows, PAGE)))
+    )(stream_mgpu.pools(q, cache, spans), _Selection(blocks, *live_rows(spans, rows, PAGE)))
     return Softmax(out.view(jnp.bfloat16), log_sums)
 
 
@@ -90,9 +92,11 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, multiproces
     pairs = len(tiles.row) * groups
     wave = 2 * multiprocessors
     # Several waves, so that one long request among short ones still fills the GPU.
-    splits = max(min(8 * wave // pairs, wave // groups, spans.page_table.shape[1]), 2)
+    most_splits = min(8 * wave // pairs, wave // groups, spans.page_table.shape[1])
+    splits = max(most_splits, 2)
     lengths = jnp.where(tiles.live > 0, pl.cdiv(tiles.position + tiles.live, PAGE), 0)
-    shares = jnp.maximum(pl.cdiv(lengths, splits), min(pl.cdiv(pairs, 16), 8))
+    shortest_share = min(pl.cdiv(pairs, 16), 8)
+    shares = jnp.maximum(pl.cdiv(lengths, splits), shortest_share)  # in pages, as the lengths are
 
     def kernel(pools: Pools, fields_ref: Ref, *outputs: Ref, smem: Buffers) -> None:
         split, index, group = (lax.axis_index(axis) for axis in ("split", "tile", "group"))
@@ -102,8 +106,8 @@ def dense(q: jax.Array, cache: Cache, spans: Spans, *, scale: float, multiproces
 
         @pl.when(first < length)
         def _() -> None:
-            stream = Stream(pools, smem, tile, group, interpret)
-            partials = stream.attend(jnp.minimum(length - first, share), lambda i: first + i, scale, cache)
+            loop = PageLoop(pools, smem, tile, group, interpret)
+            partials = loop.attend(jnp.minimum(length - first, share), lambda i: first + i, scale, cache)
             for token, partial in enumerate(partials):
                 slot = ((tile.row + token) * groups + group) * splits + split
                 target = Softmax(*(ref.at[slot] for ref in outputs))

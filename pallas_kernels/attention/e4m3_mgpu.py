@@ -8,22 +8,19 @@ a multiprocessor, and each one's loads and barriers hide behind the others' work
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
 
-from pallas_kernels import mosaic
-from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels import intrinsics, mosaic
+from pallas_kernels.attention import steps_mgpu as steps
 from pallas_kernels.cache import FP8
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, Ref
 
 HALF = PAGE // 2
 
 
-def ballast(blocks: int, multiprocessors: int) -> list:
+def occupancy_padding(blocks: int, multiprocessors: int) -> list:
     """Unused shared memory that keeps a multiprocessor to three CUDA blocks, if a grid's last wave is fuller that way.
 
     A thin last wave is slow, since its few cannot keep memory busy. A grid of one wave is left alone.
@@ -85,17 +82,4 @@ def _widen(pairs: jax.Array, byte: int, interpret: bool) -> jax.Array:
         mov.b32 {{byte0, byte1}}, sorted;
         cvt.rn.f16x2.e4m3x2 $0, byte{byte};
     }}"""
-    wide = plgpu.ShapeDtypeStruct(pairs.shape, jnp.dtype(jnp.float16), layout=WGMMA)
-
-    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=wide)
-    def widen(_: mgpu.LaunchContext, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        word, two_halves = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.F16Type.get())
-
-        def convert(register: ir.Value) -> ir.Value:
-            bits = mgpu.utils.inline_ptx(ptx, mgpu.utils.bitcast(register, word), result_types=word)
-            return mgpu.utils.bitcast(bits, two_halves)
-
-        registers = np.vectorize(convert, [object])(x.registers)
-        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
-
-    return widen(pairs)
+    return intrinsics.map_to_float16(ptx, pairs)

@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import ring_mgpu
-from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.ring_mgpu import STAGES, Page, Ring
-from pallas_kernels.attention.tiles_mgpu import LOWEST, ROWS, Softmax
+from pallas_kernels.attention import steps_mgpu as steps
+from pallas_kernels.attention.ring_mgpu import STAGES, PageRefs, Ring
+from pallas_kernels.attention.steps_mgpu import LOWEST, ROWS, Softmax
 from pallas_kernels.attention.unions_mgpu import Unions
 from pallas_kernels.cache import Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
@@ -178,11 +178,11 @@ class _Walk:
 def _produce(walk: _Walk) -> None:
     refs, tile = walk.refs, walk.tile
 
-    def page_at(i: jax.Array) -> Page:
+    def page_at(i: jax.Array) -> PageRefs:
         block = walk.block(jnp.minimum(i, walk.length - 1))
         page = jnp.clip(refs.table[tile.request, block], 0, refs.k.shape[0] - 1)
         stored = tile.position + tile.live - block * PAGE
-        return Page(refs.k.at[page, walk.group], refs.v.at[page, walk.group], stored)
+        return PageRefs(refs.k.at[page, walk.group], refs.v.at[page, walk.group], stored)
 
     pl.when(walk.length > 0)(lambda: ring_mgpu.fill(refs.k_ring, refs.v_ring, page_at, walk.turn, walk.length))
 
@@ -216,10 +216,10 @@ def _consume(walk: _Walk, scale: float, v_scale: float) -> None:
             chosen = (mask & (1 << token)) != 0
             new_top = jnp.where(chosen, new_top, top)
             shift = jnp.where(chosen, new_top, jnp.inf)
-        weights = jnp.exp2(logits * mosaic.spread(factor, shape, 0) - mosaic.spread(shift, shape, 0))
+        weights = jnp.exp2(logits * mosaic.broadcast(factor, shape, 0) - mosaic.broadcast(shift, shape, 0))
         decay = jnp.exp2(top - new_top)
         total = total * decay + weights.sum(axis=1)
-        out *= mosaic.spread(decay, shape, 0)
+        out *= mosaic.broadcast(decay, shape, 0)
         weights = weights.astype(v_ring.pages.dtype)
         plgpu.barrier_wait(v_ring.ready.at[slot])
         return new_top, total, steps.accumulate(out, weights, v_ring.pages.at[slot])

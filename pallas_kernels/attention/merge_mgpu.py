@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.tiles_mgpu import LOWEST, Softmax, normalise
+from pallas_kernels.attention.steps_mgpu import LOWEST, Softmax, normalise
 from pallas_kernels.mosaic import DIM, Layout, Ref
 
 BATCH = 16
@@ -36,11 +36,11 @@ class Sum(NamedTuple):
         top = functools.reduce(jnp.maximum, log_sums, self.top)
         decay = jnp.exp2(self.top - top)
         total = self.total * decay
-        out = self.out * mosaic.spread(decay, self.out.shape, 0, layout)
+        out = self.out * mosaic.broadcast(decay, self.out.shape, 0, layout)
         for log_sum, value in zip(log_sums, values, strict=True):
             weight = jnp.exp2(log_sum - top)
             total += weight
-            out += value.astype(jnp.float32) * mosaic.spread(weight, out.shape, 0, layout)
+            out += value.astype(jnp.float32) * mosaic.broadcast(weight, out.shape, 0, layout)
         return Sum(top, total, out)
 
     def result(self, layout: Layout) -> Softmax:
@@ -84,7 +84,8 @@ def merge(
             return before.add(logs, values, layout), locate(i + 1) if parts > batch else places
 
         state = Sum.empty((heads, DIM), layout), locate(0)
-        merged = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)[0].result(layout)
+        total, _ = lax.fori_loop(0, mosaic.div(count + batch - 1, batch), add_batch, state)
+        merged = total.result(layout)
         mosaic.store(result.out.at[pair, own], merged.out)
         mosaic.store(result.log_sums.at[pair, own], merged.log_sums)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention import flash_mgpu, sorted_mgpu, unions_mgpu
-from pallas_kernels.attention.tiles_mgpu import Softmax
+from pallas_kernels.attention.steps_mgpu import Softmax
 from pallas_kernels.cache import Cache
 from pallas_kernels.mosaic import WGMMA_ROWS
 from pallas_kernels.spans import Spans, places_in_tiles

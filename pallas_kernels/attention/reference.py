@@ -29,7 +29,7 @@ def attention(
     if blocks is not None and (spans.max_q_len <= 32 or spans.page_table.shape[1] > 16 * blocks.shape[2]):
         out = _gather(grouped, cache, blocks, spans, scale * cache.k_scale, platform)
     else:
-        out = _sweep(grouped, cache, blocks, spans, scale * cache.k_scale, platform)
+        out = _masked(grouped, cache, blocks, spans, scale * cache.k_scale, platform)
     return out.reshape(q.shape)
 
 
@@ -53,7 +53,7 @@ def _gather(q: jax.Array, cache: Cache, blocks: jax.Array, spans: Spans, scale: 
     return lax.map(attend_row, (q, blocks, *live_rows(spans, len(q), page_size)), batch_size=min(batch, len(q)))
 
 
-def _sweep(
+def _masked(
     q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans, scale: float, platform: str
 ) -> jax.Array:
     """Each tile of rows passes over its request's pages, a few at a time, under a mask."""

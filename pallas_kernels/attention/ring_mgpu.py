@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels.attention import steps_mgpu as steps
 from pallas_kernels.cache import FP8
 from pallas_kernels.mosaic import DIM, PAGE, Ref
 
@@ -31,7 +31,7 @@ class Ring(NamedTuple):
     landed: Ref
 
 
-class Page(NamedTuple):
+class PageRefs(NamedTuple):
     k: Ref
     v: Ref
     stored: jax.Array
@@ -48,7 +48,7 @@ def scratch(stored: DTypeLike, consumers: int) -> Any:
     )
 
 
-def fill(k: Ring, v: Ring, page_at: Callable[[jax.Array], Page], start: jax.Array, count: jax.Array) -> None:
+def fill(k: Ring, v: Ring, page_at: Callable[[jax.Array], PageRefs], start: jax.Array, count: jax.Array) -> None:
     """Bring `count` pages from turn `start` on, with zeros for the values that no token has written.
 
     `page_at` counts from 0, and is also asked for one page more.

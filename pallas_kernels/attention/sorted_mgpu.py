@@ -5,6 +5,7 @@ the tokens that chose one share a single load. Each choice yields a partial outp
 a token.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -14,29 +15,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
-from pallas_kernels.attention import tiles_mgpu as steps
+from pallas_kernels import intrinsics, mosaic
+from pallas_kernels.attention import steps_mgpu as steps
 from pallas_kernels.attention.choices import MOST_CHOICES, UNUSED, in_passes, locate, sort
 from pallas_kernels.attention.merge_mgpu import merge
-from pallas_kernels.attention.tiles_mgpu import Softmax
+from pallas_kernels.attention.steps_mgpu import Softmax
 from pallas_kernels.cache import FP8, Cache
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, live_rows
 
-STRETCH = 128
+SEGMENT = 128
 """The choices of one CUDA block."""
-
-
-class Tile(NamedTuple):
-    """Choices of one page, whose heads fill a WGMMA's rows. Entries past the `live` ones repeat the first."""
-
-    start: jax.Array
-    live: jax.Array
-    key: jax.Array
-    slots: list[jax.Array]
-    """`(row * G + group) * top_k` plus the choice's rank."""
-    limits: list[jax.Array]
-    """The last key of the page that each token sees."""
 
 
 def attend(
@@ -53,8 +42,7 @@ def attend(
     """For `q` `[T * G, heads, DIM]`. Where `skip`, `[T, G]`, is set, the result is left unwritten."""
     (rows, groups, top_k), heads = blocks.shape, q.shape[1]
     request, position = live_rows(spans, rows, PAGE)
-    # Rows are sorted in runs whose queries stay in L2. Each run reads the pages anew, so long contexts get longer runs.
-    run = jnp.where(position.max() < 64 * 1024, 2048, jnp.where(position.max() < 256 * 1024, 4096, MOST_CHOICES))
+    run = _rows_in_a_run(position)
 
     def one_pass(args: tuple[jax.Array, ...]) -> Softmax:
         q, blocks, request, position, least_count = args
@@ -72,7 +60,14 @@ def attend(
     inputs = q.reshape(rows, groups, heads, DIM), blocks, request, position, jnp.where(skip, -1, 0)
     if blocks.size <= MOST_CHOICES:
         return one_pass(inputs)
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: len(q)], lax.map(one_pass, in_passes(inputs, groups * top_k)))
+    by_pass = lax.map(one_pass, in_passes(inputs, groups * top_k))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: len(q)], by_pass)
+
+
+def _rows_in_a_run(position: jax.Array) -> jax.Array:
+    """Rows are sorted in runs whose queries stay in L2. Each run reads the pages anew, so long contexts get longer."""
+    is_short, is_medium = position.max() < 64 * 1024, position.max() < 256 * 1024
+    return jnp.where(is_short, 2048, jnp.where(is_medium, 4096, MOST_CHOICES))
 
 
 def _attend(
@@ -80,130 +75,26 @@ def _attend(
 ) -> list[jax.Array]:
     """Returns the partial outputs and their log-sum-exps, both in sorted order, and each slot's place in that order.
 
-    Grid: one CUDA block for each stretch of the sorted choices, so a page that every token chose is no bottleneck. It
-    walks its stretch in tiles of 4 or 8 tokens. It gathers their queries by TMA, two tiles ahead, and changes the page
+    Grid: one CUDA block for each segment of the sorted choices, so a page that every token chose is no bottleneck. It
+    walks its segment in tiles of 4 or 8 tokens. It gathers their queries by TMA, two tiles ahead, and changes the page
     in shared memory when the key changes. Copies are issued while the tensor cores work. Shared memory is spent to
     the last kilobyte that lets two CUDA blocks share a multiprocessor and fill each other's waits.
     """
-    groups, fp8 = cache.num_kv_heads, cache.kv_dtype == FP8
-    shape, log2_scale = (WGMMA_ROWS, PAGE), scale * cache.k_scale * mosaic.LOG2_E
-    v_dtype = steps.value_dtype(cache.kv_dtype)
     heads = q.shape[1]
     tile_size = WGMMA_ROWS // heads
 
-    def kernel(
-        q_ref: Ref, k_ref: Ref, v_ref: Ref, keys_ref: Ref, choices_ref: Ref, out_ref: Ref, log_sums_ref: Ref,
-        places_ref: Ref, q_smem: Ref, k_smem: Ref, v_smem: Ref, out_smem: Ref, q_ready: Ref, page_ready: Ref,
-    ) -> None:  # fmt: skip
-        begin = lax.axis_index("stretch") * STRETCH
-        end = jnp.minimum(begin + STRETCH, len(keys))
+    def kernel(*arguments: Ref, **scratch: Ref) -> None:
+        begin = lax.axis_index("segment") * SEGMENT
+        end = jnp.minimum(begin + SEGMENT, len(keys))
+        log2_scale = scale * cache.k_scale * mosaic.LOG2_E
+        _Segment(_Refs(*arguments, **scratch), begin, end, top_k, log2_scale, cache.v_scale, interpret).attend()
 
-        def read(start: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-            at = [jnp.minimum(start + t, end - 1) for t in range(tile_size)]
-            return [(keys_ref[i], choices_ref[i]) for i in at]
-
-        def tile_of(start: jax.Array, entries: list[tuple[jax.Array, jax.Array]]) -> Tile:
-            key, first = entries[0]
-            joins = [(other == key) & (key != UNUSED) & (start + t < end) for t, (other, _) in enumerate(entries)]
-            taken = [jnp.where(joined, choice, first) for joined, (_, choice) in zip(joins, entries, strict=True)]
-            count = functools.reduce(jnp.add, [joined.astype(jnp.int32) for joined in joins])
-            return Tile(start, count, key, [mosaic.div(c, PAGE) for c in taken], [c & (PAGE - 1) for c in taken])
-
-        def page_refs(key: jax.Array) -> tuple[Ref, Ref]:
-            page, group = mosaic.rem(key, cache.num_pages), mosaic.rem(mosaic.div(key, cache.num_pages), groups)
-            return k_ref.at[page, group], v_ref.at[page, group]
-
-        def fetch_queries(tile: Tile, buffer: jax.Array | int) -> None:
-            @pl.when(tile.live > 0)
-            def _() -> None:
-                for t, slot in enumerate(tile.slots):
-                    rows = pl.ds(t * heads, heads)
-                    plgpu.copy_gmem_to_smem(
-                        q_ref.at[mosaic.div(slot, top_k)], q_smem.at[buffer, rows], q_ready.at[buffer]
-                    )
-
-        def change_page(key: jax.Array, limit: jax.Array) -> None:
-            k_page, v_page = page_refs(key)
-            if fp8:
-                k, v = steps.read_page(k_page), steps.read_page(v_page)
-                k_smem[...], v_smem[...] = mosaic.convert(k, jnp.bfloat16), v.astype(v_dtype)
-                plgpu.commit_smem()
-            else:
-                plgpu.copy_gmem_to_smem(k_page, k_smem, page_ready)
-                plgpu.copy_gmem_to_smem(v_page, v_smem, page_ready)
-                plgpu.barrier_wait(page_ready)
-
-            @pl.when(limit < PAGE - 1)
-            def _() -> None:
-                steps.clear_stale_rows(v_smem, limit + 1)
-                plgpu.commit_smem()
-
-        def place_of(tile: Tile) -> jax.Array:
-            """Of its first output: its place in the sorted order, plus a gap after each earlier stretch."""
-            return tile.start + lax.axis_index("stretch") * tile_size
-
-        def send(tile: Tile) -> None:
-            def send_first(tokens: int) -> None:
-                rows = pl.ds(pl.multiple_of(place_of(tile) * heads, heads), tokens * heads)
-                plgpu.copy_smem_to_gmem(out_smem.at[: tokens * heads], out_ref.at[rows])
-
-            lax.switch(tile.live, [lambda: None, *(functools.partial(send_first, t + 1) for t in range(tile_size))])
-
-        def prefetch(tile: Tile, key_before: jax.Array) -> None:
-            @pl.when((tile.live > 0) & (tile.key != key_before))
-            def _() -> None:
-                for ref in page_refs(tile.key):
-                    plgpu.async_prefetch(ref)
-
-        def step(state: tuple) -> tuple:
-            (finished, tile, upcoming), buffer, held_key, held_limit = state
-            entries = read(upcoming.start + upcoming.live)
-            lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
-            changes = (tile.key != held_key) | (highest > held_limit)
-            pl.when(changes)(lambda: change_page(tile.key, highest))
-
-            def during_logits() -> None:
-                send(finished)
-                for t, slot in enumerate(tile.slots):
-                    places_ref[slot] = place_of(tile) + jnp.where(t < tile.live, t, 0)
-
-            plgpu.barrier_wait(q_ready.at[buffer])
-            logits = steps.product(q_smem.at[buffer], k_smem.transpose((1, 0)), during_logits)
-            logits = steps.causal(logits, lambda: steps.by_token(tile.limits), lowest)
-            top = logits.max(axis=1) * log2_scale
-            weights = jnp.exp2(logits * log2_scale - mosaic.spread(top, shape, 0))
-            total = weights.sum(axis=1)
-            following = tile_of(upcoming.start + upcoming.live, entries)
-
-            def during_values() -> None:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                mosaic.sync_warps()  # all are done with the queries
-                fetch_queries(following, buffer)
-                if not interpret:
-                    prefetch(following, upcoming.key)
-
-            out = steps.product(weights.astype(v_dtype), v_smem, during_values)
-            out_smem[...] = steps.normalise(out, total, 0, cache.v_scale)
-            plgpu.commit_smem()
-            # A short tile writes past its own places. The next tile overwrites that, and each stretch ends in a gap.
-            mosaic.store(log_sums_ref.at[pl.ds(place_of(tile) * heads, WGMMA_ROWS)], top + jnp.log2(total))
-            return [tile, upcoming, following], 1 - buffer, tile.key, jnp.where(changes, highest, held_limit)
-
-        first = tile_of(begin, read(begin))
-        fetch_queries(first, 0)
-        second = tile_of(begin + first.live, read(begin + first.live))
-        fetch_queries(second, 1)
-        state = [first._replace(live=jnp.int32(0)), first, second], jnp.int32(0), jnp.int32(-1), jnp.int32(0)
-        tiles, *_ = lax.while_loop(lambda state: state[0][1].live > 0, step, state)
-        send(tiles[0])
-        plgpu.wait_smem_to_gmem(0)
-
-    stretches = pl.cdiv(len(keys), STRETCH)
-    out_rows = stretches * (STRETCH + tile_size) * heads
+    segments = pl.cdiv(len(keys), SEGMENT)
+    out_rows = segments * (SEGMENT + tile_size) * heads
     return mosaic.launch(
         kernel,
         name="msa_sorted",
-        grid={"stretch": stretches},
+        grid={"segment": segments},
         out_type=[
             jax.ShapeDtypeStruct((out_rows, DIM), q.dtype),
             jax.ShapeDtypeStruct((out_rows,), jnp.float32),
@@ -212,10 +103,197 @@ def _attend(
         scratch={
             "q_smem": mosaic.operand((2, WGMMA_ROWS, DIM), jnp.bfloat16),
             "k_smem": mosaic.operand((PAGE, DIM), jnp.bfloat16),
-            "v_smem": mosaic.operand((PAGE, DIM), v_dtype),
+            "v_smem": mosaic.operand((PAGE, DIM), steps.value_dtype(cache.kv_dtype)),
             "out_smem": mosaic.operand((WGMMA_ROWS, DIM), jnp.bfloat16),
             "q_ready": plgpu.Barrier(num_arrivals=tile_size, num_barriers=2),
             "page_ready": plgpu.Barrier(num_arrivals=2),
         },
         interpret=interpret,
     )(q, cache._k, cache._v, keys, choices)
+
+
+class _Refs(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    keys: Ref
+    choices: Ref
+    out: Ref
+    log_sums: Ref
+    places: Ref
+    q_smem: Ref
+    k_smem: Ref
+    v_smem: Ref
+    out_smem: Ref
+    q_ready: Ref
+    page_ready: Ref
+
+
+class _Tile(NamedTuple):
+    """Choices of one page, whose heads fill a WGMMA's rows. Entries past the `live` ones repeat the first."""
+
+    start: jax.Array
+    live: jax.Array
+    key: jax.Array
+    slots: list[jax.Array]
+    """`(row * G + group) * top_k` plus the choice's rank."""
+    limits: list[jax.Array]
+    """The last key of the page that each token sees."""
+
+
+class _Pipeline(NamedTuple):
+    """Three tiles are under way at once."""
+
+    finished: _Tile
+    """Its output is in shared memory, yet to be sent."""
+    current: _Tile
+    upcoming: _Tile
+    """Its queries are on their way."""
+    buffer: jax.Array
+    """Which of the two buffers has the current tile's queries."""
+    held_key: jax.Array
+    """Of the page in shared memory."""
+    held_limit: jax.Array
+    """The last of that page's values that was kept. Later ones may be stale, and were cleared."""
+
+
+type _Entries = list[tuple[jax.Array, jax.Array]]
+"""A tile's worth of the sorted keys, each with its `slot * PAGE + limit`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Segment:
+    """The sorted choices from `begin` to `end`, which one CUDA block walks."""
+
+    refs: _Refs
+    begin: jax.Array
+    end: jax.Array
+    top_k: int
+    log2_scale: float
+    v_scale: float
+    interpret: bool
+
+    @property
+    def heads(self) -> int:
+        return self.refs.q.shape[1]
+
+    @property
+    def tile_size(self) -> int:
+        return WGMMA_ROWS // self.heads
+
+    def attend(self) -> None:
+        first = self._tile_of(self.begin, self._read(self.begin))
+        self._fetch_queries(first, 0)
+        second = self._tile_of(self.begin + first.live, self._read(self.begin + first.live))
+        self._fetch_queries(second, 1)
+        empty = first._replace(live=jnp.int32(0))
+        state = _Pipeline(empty, first, second, buffer=jnp.int32(0), held_key=jnp.int32(-1), held_limit=jnp.int32(0))
+        state = lax.while_loop(lambda state: state.current.live > 0, self._step, state)
+        self._send(state.finished)
+        plgpu.wait_smem_to_gmem(0)
+
+    def _step(self, state: _Pipeline) -> _Pipeline:
+        """Attend for the current tile. The other tiles' copies are issued while its two products run."""
+        refs, tile, upcoming = self.refs, state.current, state.upcoming
+        entries = self._read(upcoming.start + upcoming.live)
+        lowest, highest = (functools.reduce(op, tile.limits) for op in (jnp.minimum, jnp.maximum))
+        changes_page = (tile.key != state.held_key) | (highest > state.held_limit)
+        pl.when(changes_page)(lambda: self._load_page(tile.key, highest))
+
+        def during_logits() -> None:
+            self._send(state.finished)
+            for t, slot in enumerate(tile.slots):
+                refs.places[slot] = self._place_of(tile) + jnp.where(t < tile.live, t, 0)
+
+        plgpu.barrier_wait(refs.q_ready.at[state.buffer])
+        logits = steps.product(refs.q_smem.at[state.buffer], refs.k_smem.transpose((1, 0)), during_logits)
+        logits = steps.causal(logits, lambda: steps.by_token(tile.limits), lowest)
+        top = logits.max(axis=1) * self.log2_scale
+        weights = jnp.exp2(logits * self.log2_scale - mosaic.broadcast(top, logits.shape, 0))
+        total = weights.sum(axis=1)
+        following = self._tile_of(upcoming.start + upcoming.live, entries)
+
+        def during_values() -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            intrinsics.sync_warps()  # all are done with the queries
+            self._fetch_queries(following, state.buffer)
+            if not self.interpret:
+                self._prefetch_page(following, upcoming.key)
+
+        out = steps.product(weights.astype(refs.v_smem.dtype), refs.v_smem, during_values)
+        refs.out_smem[...] = steps.normalise(out, total, 0, self.v_scale)
+        plgpu.commit_smem()
+        # A short tile writes past its own places. The next tile overwrites that, and each segment ends in a gap.
+        mosaic.store(refs.log_sums.at[pl.ds(self._place_of(tile) * self.heads, WGMMA_ROWS)], top + jnp.log2(total))
+        return _Pipeline(
+            finished=tile,
+            current=upcoming,
+            upcoming=following,
+            buffer=1 - state.buffer,
+            held_key=tile.key,
+            held_limit=jnp.where(changes_page, highest, state.held_limit),
+        )
+
+    def _read(self, start: jax.Array) -> _Entries:
+        at = [jnp.minimum(start + t, self.end - 1) for t in range(self.tile_size)]
+        return [(self.refs.keys[i], self.refs.choices[i]) for i in at]
+
+    def _tile_of(self, start: jax.Array, entries: _Entries) -> _Tile:
+        """Those of `entries` that are for the same page as the first."""
+        key, first = entries[0]
+        joins = [(other == key) & (key != UNUSED) & (start + t < self.end) for t, (other, _) in enumerate(entries)]
+        taken = [jnp.where(joined, choice, first) for joined, (_, choice) in zip(joins, entries, strict=True)]
+        live = functools.reduce(jnp.add, [joined.astype(jnp.int32) for joined in joins])
+        slots = [mosaic.div(choice, PAGE) for choice in taken]
+        return _Tile(start, live, key, slots, limits=[choice & (PAGE - 1) for choice in taken])
+
+    def _place_of(self, tile: _Tile) -> jax.Array:
+        """Of its first output: its place in the sorted order, plus a gap after each earlier segment."""
+        return tile.start + lax.axis_index("segment") * self.tile_size
+
+    def _page_refs(self, key: jax.Array) -> tuple[Ref, Ref]:
+        num_pages, groups = self.refs.k.shape[:2]
+        page, group = mosaic.rem(key, num_pages), mosaic.rem(mosaic.div(key, num_pages), groups)
+        return self.refs.k.at[page, group], self.refs.v.at[page, group]
+
+    def _load_page(self, key: jax.Array, limit: jax.Array) -> None:
+        refs, (k_page, v_page) = self.refs, self._page_refs(key)
+        if refs.k.dtype == FP8:
+            k, v = steps.read_page(k_page), steps.read_page(v_page)
+            refs.k_smem[...], refs.v_smem[...] = mosaic.convert(k, jnp.bfloat16), v.astype(refs.v_smem.dtype)
+            plgpu.commit_smem()
+        else:
+            plgpu.copy_gmem_to_smem(k_page, refs.k_smem, refs.page_ready)
+            plgpu.copy_gmem_to_smem(v_page, refs.v_smem, refs.page_ready)
+            plgpu.barrier_wait(refs.page_ready)
+
+        @pl.when(limit < PAGE - 1)
+        def _() -> None:
+            steps.clear_stale_rows(refs.v_smem, limit + 1)
+            plgpu.commit_smem()
+
+    def _prefetch_page(self, tile: _Tile, key_before: jax.Array) -> None:
+        @pl.when((tile.live > 0) & (tile.key != key_before))
+        def _() -> None:
+            for ref in self._page_refs(tile.key):
+                plgpu.async_prefetch(ref)
+
+    def _fetch_queries(self, tile: _Tile, buffer: jax.Array | int) -> None:
+        refs = self.refs
+
+        @pl.when(tile.live > 0)
+        def _() -> None:
+            for t, slot in enumerate(tile.slots):
+                source = refs.q.at[mosaic.div(slot, self.top_k)]
+                target = refs.q_smem.at[buffer, pl.ds(t * self.heads, self.heads)]
+                plgpu.copy_gmem_to_smem(source, target, refs.q_ready.at[buffer])
+
+    def _send(self, tile: _Tile) -> None:
+        """Copy out the rows of its live tokens. A copy's size is static, so there is a branch for each number."""
+
+        def send(tokens: int) -> None:
+            if tokens > 0:
+                rows = pl.ds(pl.multiple_of(self._place_of(tile) * self.heads, self.heads), tokens * self.heads)
+                plgpu.copy_smem_to_gmem(self.refs.out_smem.at[: tokens * self.heads], self.refs.out.at[rows])
+
+        lax.switch(tile.live, [functools.partial(send, tokens) for tokens in range(self.tile_size + 1)])

@@ -19,8 +19,8 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import e4m3_mgpu as e4m3
-from pallas_kernels.attention import tiles_mgpu as steps
-from pallas_kernels.attention.tiles_mgpu import COLUMNS, LOWEST, Softmax
+from pallas_kernels.attention import steps_mgpu as steps
+from pallas_kernels.attention.steps_mgpu import COLUMNS, LOWEST, Softmax
 from pallas_kernels.cache import FP8, Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.spans import Spans, Tiles
@@ -42,7 +42,7 @@ class Buffers(NamedTuple):
     v: Ref
     k_ready: Ref
     v_ready: Ref
-    ballast: list[Ref]
+    padding: list[Ref]
 
 
 class _Place(NamedTuple):
@@ -73,7 +73,7 @@ def buffers(cache: Cache, columns: int, grid_size: int, multiprocessors: int) ->
         v=mosaic.operand((PAGE, DIM // 2), jnp.uint16) if fp8 else mosaic.operand((PAGE, DIM), dtype),
         k_ready=plgpu.Barrier(),
         v_ready=plgpu.Barrier(),
-        ballast=e4m3.ballast(grid_size, multiprocessors) if fp8 else [],
+        padding=e4m3.occupancy_padding(grid_size, multiprocessors) if fp8 else [],
     )
 
 
@@ -85,13 +85,13 @@ def results(count: int, heads: int, cache: Cache) -> Softmax:
 
 
 def store(target: Softmax, result: Softmax) -> None:
-    """One token's result of `Stream.attend`, to one of `results`."""
+    """One token's result of `PageLoop.attend`, to one of `results`."""
     mosaic.store(target.out.transpose((1, 0)), result.out)
     mosaic.store(target.log_sums, result.log_sums)
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class PageLoop:
     """One group's pages, as the tokens of `tile` see them. Tokens past the tile's count repeat its last."""
 
     pools: Pools
@@ -182,12 +182,12 @@ class Stream:
         logits = e4m3.logits(smem.k, smem.q) if self.fp8 else steps.product(smem.k, smem.q.transpose((1, 0)))
         token = mosaic.div(mosaic.iota(shape[1:], 0, COLUMNS), self.heads)
         limits = self.tile.position + token - place.block * PAGE
-        visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.spread(limits, shape, 1)
+        visible = mosaic.iota(shape, 0, WGMMA) <= mosaic.broadcast(limits, shape, 1)
         logits = jnp.where(visible, logits * factor, -jnp.inf)
         top = jnp.maximum(state.top, logits.max(axis=0))
-        weights = jnp.exp2(logits - mosaic.spread(top, shape, 1))
+        weights = jnp.exp2(logits - mosaic.broadcast(top, shape, 1))
         decay = jnp.exp2(state.top - top)
-        totals = state.totals * mosaic.spread(decay, state.totals.shape, 1)
+        totals = state.totals * mosaic.broadcast(decay, state.totals.shape, 1)
         totals = totals + weights[:WGMMA_ROWS] + weights[WGMMA_ROWS:]
         weights_smem.transpose((1, 0))[...] = weights.astype(weights_smem.dtype)
         plgpu.commit_smem()
@@ -201,7 +201,7 @@ class Stream:
             steps.clear_stale_rows(smem.v, stored)
             plgpu.commit_smem()
 
-        out = state.out * mosaic.spread(decay, shape, 1)
+        out = state.out * mosaic.broadcast(decay, shape, 1)
         if self.fp8:
             out = e4m3.add_values(out, smem.v, weights_smem, interpret=self.interpret)
         else:

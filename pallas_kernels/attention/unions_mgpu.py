@@ -77,14 +77,14 @@ def unite(choices: jax.Array, *, size: int, part: int, width: int, limit: int, i
 
         def least_from(first: jax.Array) -> jax.Array:
             """Each token's least choice from block `first` on. As unsigned numbers, smaller ones lie farthest ahead."""
-            first = mosaic.spread(first, shape, 0, layout)
+            first = mosaic.broadcast(first, shape, 0, layout)
             ahead = [NO_BLOCK - first, *(block - first for block in ids)]
             distances = [distance.astype(jnp.uint32) for distance in ahead]
             return first + functools.reduce(jnp.minimum, distances).astype(jnp.int32)
 
         def add_entry(i: jax.Array, search: _Search) -> _Search:
             block = search.candidates.min(axis=1)
-            chose = (search.candidates == mosaic.spread(block, shape, 0, layout)) & (search.candidates != NO_BLOCK)
+            chose = (search.candidates == mosaic.broadcast(block, shape, 0, layout)) & (search.candidates != NO_BLOCK)
             mask = mosaic.select(chose, bits, 0).sum(axis=1)
             mosaic.store(out.blocks.at[own, i], block)
             mosaic.store(out.masks.at[own, i], mask)

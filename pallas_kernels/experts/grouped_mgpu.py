@@ -11,14 +11,14 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.experts.reference import swiglu
-from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, Routes, Tiles, combine, route
+from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, Routes, RouteShape, combine, route
 from pallas_kernels.mosaic import LANES, Ref
 from pallas_kernels.products import product_mgpu as product
 from pallas_kernels.products import rows_mgpu
 from pallas_kernels.products import tiling as tilings
-from pallas_kernels.products.jobs import Job, Matrix, Scratch, patch_bytes
 from pallas_kernels.products.product_mgpu import Activation
 from pallas_kernels.products.quantized import Quantized, Weight
+from pallas_kernels.products.tasks import Matrix, Scratch, Task, patch_bytes
 from pallas_kernels.products.tiling import Tiling
 
 
@@ -57,7 +57,7 @@ def expert_mlp(
     ids, live = expert_ids.astype(jnp.int32), live.astype(jnp.int32)
     mean_load = tokens * k / total_experts
     size = tilings.expert_tile_size(tokens, mean_load)
-    tiles = Tiles.of(tokens, k, num_experts, size, shared=shared is not None)
+    tiles = RouteShape.of(tokens, k, num_experts, size, shared=shared is not None)
     likely_tiles = tiles.shared + math.ceil(num_experts * max(min(mean_load, 1), mean_load / size))
     routes = OneToken(ids, live) if tokens == 1 else route(ids, live, tiles, interpret=interpret)
 
@@ -86,7 +86,7 @@ def grouped_product(
     x: jax.Array,
     matrices: list[Matrix],
     routes: Routes,
-    tiles: Tiles,
+    tiles: RouteShape,
     tiling: Tiling,
     activation: Activation | None = None,
     *,
@@ -98,19 +98,19 @@ def grouped_product(
     `activation`: it picks its tiles' rows out of the tokens `x`, and gives `out / 2` columns. The second one's `x` is
     in tiles already. A tile that has no token is not written, and what the unused rows of a tile hold stays there.
 
-    Grid: tiles, then stretches of weight rows, so the tiles of one expert run together and share it in L2.
+    Grid: tiles of tokens, then N tiles, so the tiles of one expert run together and share it in L2.
     """
 
     def kernel(x_ref: Ref, matrices: list[Matrix], routes: Routes, out_ref: Ref, *, scratch: Scratch) -> None:
-        tile, stretch = lax.axis_index("tile"), lax.axis_index("stretch")
+        tile, n_tile = lax.axis_index("tile"), lax.axis_index("n_tile")
         row = tile * tiles.size
 
         def run(weight: Matrix, expert: jax.Array | int, size: int, count: jax.Array | None = None) -> None:
             x_row = row if len(x) > 1 else 0 * row  # Pallas would refuse a constant, as the tile overhangs.
-            job = Job(x=x_ref, x_row=x_row, weight=weight, expert=expert, stretch=stretch, out=out_ref, out_row=row)
+            task = Task(x=x_ref, x_row=x_row, weight=weight, expert=expert, n_tile=n_tile, out=out_ref, out_row=row)
             if activation and count is not None and isinstance(routes, RouteMap):
-                job = job._replace(tokens=rows_mgpu.load_tokens(routes.token, row, count, size))
-            product.multiply(job, scratch, tiling, size=size, activation=activation, interpret=interpret)
+                task = task._replace(tokens=rows_mgpu.load_tokens(routes.token, row, count, size))
+            product.multiply(task, scratch, tiling, size=size, activation=activation, interpret=interpret)
 
         if tiles.shared:
             pl.when(tile < tiles.shared)(lambda: run(matrices[1], 0, tiles.size))
@@ -128,7 +128,7 @@ def grouped_product(
         matrices,
         tiling,
         name="msa_experts_in" if activation else "msa_experts_out",
-        grid={"tile": tiles.total, "stretch": rows // tiling.rows},
+        grid={"tile": tiles.total, "n_tile": rows // tiling.rows},
         out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, columns), x.dtype)],
         interpret=interpret,
     )(x, matrices, routes)[0]

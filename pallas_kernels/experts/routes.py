@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.spans import assign, starts_of
 
 
-class Routes(NamedTuple):
+class TiledRoutes(NamedTuple):
     expert: jax.Array
     """[tiles]: the expert of each tile."""
     live: jax.Array
@@ -19,7 +19,7 @@ class Routes(NamedTuple):
     """[T, k]: the row, counted through all tiles, of each choice; `tiles * size` for one that goes nowhere."""
 
 
-def route(expert_ids: jax.Array, live: jax.Array, num_experts: int, size: int) -> Routes:
+def route(expert_ids: jax.Array, live: jax.Array, num_experts: int, size: int) -> TiledRoutes:
     """Group the choices of the live tokens by expert. An id outside `[0, num_experts)` goes nowhere."""
     num_tokens, k = expert_ids.shape
     pairs = num_tokens * k
@@ -32,10 +32,10 @@ def route(expert_ids: jax.Array, live: jax.Array, num_experts: int, size: int) -
     token = jnp.full(num_tiles * size, num_tokens, jnp.int32).at[slot].set(jnp.arange(pairs) // k, mode="drop")
     expert, nth, used = assign(tiles, num_tiles)
     count = jnp.where(used, jnp.minimum(loads[expert] - nth * size, size), 0)
-    return Routes(expert, count, token.reshape(num_tiles, size), slot.reshape(num_tokens, k))
+    return TiledRoutes(expert, count, token.reshape(num_tiles, size), slot.reshape(num_tokens, k))
 
 
-def combine(rows: jax.Array, routes: Routes, weights: jax.Array) -> jax.Array:
+def combine(rows: jax.Array, routes: TiledRoutes, weights: jax.Array) -> jax.Array:
     """The weighted sum of each token's rows: `[tiles * size, hidden]` -> `[T, hidden]`."""
     chosen = rows.at[routes.slot].get(mode="fill", fill_value=0).astype(jnp.float32)
     return (chosen * jnp.where(routes.slot < len(rows), weights, 0)[..., None]).sum(axis=1).astype(rows.dtype)

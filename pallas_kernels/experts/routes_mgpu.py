@@ -9,9 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.mosaic import LANES, Ref
-from pallas_kernels.products import rows_mgpu
 from pallas_kernels.spans import assign, starts_of
 
 MOST_FOR_KERNEL = 128
@@ -20,7 +19,7 @@ CHUNK = 128
 """XLA counts the choices in runs of this many."""
 
 
-class Tiles(NamedTuple):
+class RouteShape(NamedTuple):
     """The static shape of a route map. The shared expert's tiles come first, and hold the tokens in their order."""
 
     num_experts: int
@@ -30,10 +29,10 @@ class Tiles(NamedTuple):
     """The most that the routed experts can need."""
 
     @staticmethod
-    def of(tokens: int, k: int, num_experts: int, size: int, *, shared: bool) -> "Tiles":
+    def of(tokens: int, k: int, num_experts: int, size: int, *, shared: bool) -> "RouteShape":
         choices = tokens * k
         routed = choices if tokens == 1 else (choices + min(num_experts, choices) * (size - 1)) // size
-        return Tiles(num_experts, size, pl.cdiv(tokens, size) if shared else 0, routed)
+        return RouteShape(num_experts, size, pl.cdiv(tokens, size) if shared else 0, routed)
 
     @property
     def total(self) -> int:
@@ -42,7 +41,7 @@ class Tiles(NamedTuple):
     @property
     def rows(self) -> int:
         """Of all tiles, and the few more that are read with the last."""
-        return self.total * self.size + rows_mgpu.AT_ONCE
+        return self.total * self.size + intrinsics.ROWS_PER_COPY
 
 
 class RouteMap(NamedTuple):
@@ -56,11 +55,11 @@ class RouteMap(NamedTuple):
     token: jax.Array
     """The token in each row. An unused row's is undefined."""
 
-    def tile(self, index: jax.Array, tiles: Tiles) -> tuple[jax.Array, jax.Array]:
+    def tile(self, index: jax.Array, tiles: RouteShape) -> tuple[jax.Array, jax.Array]:
         """Inside a kernel: a routed tile's expert, and how many tokens it has."""
         return self.expert[index], jnp.where(index < self.used[0], self.load[index], 0)
 
-    def row(self, token: jax.Array, choice: int, tiles: Tiles) -> jax.Array:
+    def row(self, token: jax.Array, choice: int, tiles: RouteShape) -> jax.Array:
         return self.slot[token, choice]
 
 
@@ -70,25 +69,25 @@ class OneToken(NamedTuple):
     ids: jax.Array
     live: jax.Array
 
-    def tile(self, index: jax.Array, tiles: Tiles) -> tuple[jax.Array, jax.Array]:
+    def tile(self, index: jax.Array, tiles: RouteShape) -> tuple[jax.Array, jax.Array]:
         expert = self.ids[0, index]
         return expert, jnp.where((expert >= 0) & (expert < tiles.num_experts), self.live[0], 0)
 
-    def row(self, token: jax.Array, choice: int, tiles: Tiles) -> jax.Array:
+    def row(self, token: jax.Array, choice: int, tiles: RouteShape) -> jax.Array:
         return jnp.where(self.tile(jnp.int32(choice), tiles)[1] > 0, (tiles.shared + choice) * tiles.size, -1)
 
 
 type Routes = RouteMap | OneToken
 
 
-def route(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool) -> RouteMap:
+def route(ids: jax.Array, live: jax.Array, tiles: RouteShape, *, interpret: bool) -> RouteMap:
     """Groups the live tokens' choices `[T, k]` by expert. An id that is no expert's goes nowhere."""
     if len(ids) <= MOST_FOR_KERNEL:
         return _route_few(ids, live, tiles, interpret=interpret)
     return _route_many(ids, live, tiles)
 
 
-def _route_few(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool) -> RouteMap:
+def _route_few(ids: jax.Array, live: jax.Array, tiles: RouteShape, *, interpret: bool) -> RouteMap:
     """Grid: one CUDA block a token.
 
     Each works out its own rows, so none waits for another: with a lane for each expert, it counts all the choices, and
@@ -102,7 +101,7 @@ def _route_few(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool
         token = lax.axis_index("token")
         all_ids, all_live = mosaic.load(ids_ref, by_choice), mosaic.load(live_ref, by_choice)
         ids_smem[...] = mosaic.select((all_live != 0) & (all_ids < tiles.num_experts), all_ids, -1)
-        mosaic.sync_warps()
+        intrinsics.sync_warps()
         own = [ids_smem[token * k + j] for j in range(k)]
         expert = mosaic.iota((experts,), 0, by_expert)
 
@@ -155,7 +154,7 @@ def _route_few(ids: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool
     )(ids.ravel(), jnp.repeat(live, k))[0]
 
 
-def _route_many(ids: jax.Array, live: jax.Array, tiles: Tiles) -> RouteMap:
+def _route_many(ids: jax.Array, live: jax.Array, tiles: RouteShape) -> RouteMap:
     """A choice's rank among its expert's is the count in the chunks before its own, plus that before it in its own."""
     size, k = tiles.size, ids.shape[1]
     choices = jnp.where((live[:, None] != 0) & (ids < tiles.num_experts), ids, -1).ravel()
@@ -175,7 +174,7 @@ def _route_many(ids: jax.Array, live: jax.Array, tiles: Tiles) -> RouteMap:
 
 
 def combine(
-    rows: jax.Array, routes: Routes, weights: jax.Array, live: jax.Array, tiles: Tiles, *, interpret: bool
+    rows: jax.Array, routes: Routes, weights: jax.Array, live: jax.Array, tiles: RouteShape, *, interpret: bool
 ) -> jax.Array:
     """The weighted sum of each token's rows, plus the shared expert's: `[tiles * size, hidden]` -> `[T, hidden]`.
 

@@ -79,7 +79,7 @@ def rotate_and_append(
 
 
 def _run(prepare: Callable, inputs: tuple, out_type: list, cache: Cache, spans: Spans, interpret: bool) -> tuple:
-    """Grid: one block a row. `prepare(*input_refs, row)` gives the row's outputs, and what it adds to each pool.
+    """Grid: one CUDA block a row. `prepare(*input_refs, row)` gives the row's outputs, and what it adds to each pool.
 
     The kernel is bound by memory and reuses nothing, so it goes from global memory to registers and back. All loads
     come before the first store, which keeps them in flight together.
@@ -138,12 +138,12 @@ def _norm_and_rotate(slabs: Slabs, gain_ref: Ref | None, rope_ref: Ref, eps: flo
 
     def channels(ref: Ref, slab: int) -> jax.Array:
         values = mosaic.load(ref.at[pl.ds(slab * SLAB, SLAB)], layout.reduce(0))
-        return mosaic.spread(values.astype(jnp.float32), shape, 1, layout)
+        return mosaic.broadcast(values.astype(jnp.float32), shape, 1, layout)
 
     x = [slab.astype(jnp.float32) for slab in slabs]
     if gain_ref is not None:
         squares = functools.reduce(jnp.add, [slab * slab for slab in x]).sum(axis=1)
-        inverse_rms = mosaic.spread(lax.rsqrt(squares * (1 / DIM) + eps), shape, 0, layout)
+        inverse_rms = mosaic.broadcast(lax.rsqrt(squares * (1 / DIM) + eps), shape, 0, layout)
         x = [slab * inverse_rms * (gain_offset + channels(gain_ref, i)) for i, slab in enumerate(x)]
     half = rope_ref.shape[0] // (2 * SLAB)
     for i in range(half):

@@ -27,21 +27,21 @@ def block_scores(index_q: jax.Array, pool: jax.Array, spans: Spans, *, platform:
 
 @functools.partial(jax.jit, static_argnames=("quota", "platform"))
 def select_blocks(index_q: jax.Array, pool: jax.Array, spans: Spans, *, quota: Quota, platform: str) -> jax.Array:
-    top_k, local_blocks, init_blocks = quota
+    top_k = quota.top_k
     tiles, q = _tiled(index_q, pool, spans)
     width = spans.page_table.shape[1]
 
     def select(q: jax.Array, tile: Tiles) -> jax.Array:
-        own = (tile.position + jnp.arange(len(q)))[:, None, None] // pool.shape[1]
+        visible = (tile.position + jnp.arange(len(q)))[:, None, None] // pool.shape[1] + 1
         block = jnp.arange(width)
-        forced = (block < init_blocks) | (block > own - local_blocks)
+        forced = quota.is_forced(block, visible)
         # Forced blocks must beat a score of +inf, so they are set aside and their places are kept from the ranking.
-        places = top_k - (forced & (block <= own)).sum(axis=-1, keepdims=True)
-        keys = jnp.where(forced | (block > own), UNRANKED, ordered(_score_tile(q, tile, pool, spans, platform)))
+        places = top_k - forced.sum(axis=-1, keepdims=True)
+        keys = jnp.where(forced | (block >= visible), UNRANKED, ordered(_score_tile(q, tile, pool, spans, platform)))
         best = lax.top_k(keys, min(top_k, width))[1]  # among equals, the lower id comes first
         best = jnp.where(jnp.arange(best.shape[-1]) < places, best, width)
         chosen = jnp.put_along_axis(jnp.broadcast_to(forced, keys.shape), best, True, -1, inplace=False, mode="drop")
-        chosen &= block <= own
+        chosen &= block < visible
         ids = (jnp.cumsum(chosen, axis=-1)[..., None, :] <= jnp.arange(top_k)[:, None]).sum(axis=-1, dtype=jnp.int32)
         return jnp.where(ids < width, ids, -1)
 

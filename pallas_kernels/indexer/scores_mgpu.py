@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.cache import FP8, in_pool
 from pallas_kernels.indexer.ranking import ordered
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA_ROWS, Ref
@@ -43,8 +43,7 @@ def block_scores(
     per 64 rows, then a row maximum. A maximum overlaps the next product, and so do a multiprocessor's CUDA blocks.
     """
     slices, groups = tile_rows // WGMMA_ROWS, index_q.shape[1]
-    resident = 2 if slices > 1 else 4 if pool.dtype == FP8 else 3  # CUDA blocks that fit a multiprocessor
-    stages = 4 if slices > 1 and pool.dtype == FP8 else 2
+    resident, stages = _occupancy(slices, fp8=pool.dtype == FP8)
     wave = resident * multiprocessors
     # Decode is bound by memory, and wants one wave. Prefill wants several, so that the last is a small part.
     decode = len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS
@@ -95,12 +94,12 @@ def block_scores(
                         mosaic.store(out_ref.at[tile, rows, first + i], scores)
                     else:  # registers cannot be sliced this finely
                         scores_smem[i & 1] = scores
-                        mosaic.sync_warps()
+                        intrinsics.sync_warps()
                         kept = mosaic.load(scores_smem.at[i & 1, :by_row], mosaic.vector_layout(by_row))
                         mosaic.store(out_ref.at[tile, :, first + i], kept)
 
                 last = _multiply_in_turn(queries, k_smem.at[slot].transpose((1, 0)), store)
-                mosaic.sync_warps()  # all are done with the slot
+                intrinsics.sync_warps()  # all are done with the slot
                 fetch(i + stages, upcoming, slot)
                 store(slices - 1, last)
                 return [*pages[1:], upcoming]
@@ -121,6 +120,13 @@ def block_scores(
         },
         interpret=interpret,
     )(index_q.reshape(-1, DIM), pool, page_table, work)
+
+
+def _occupancy(slices: int, *, fp8: bool) -> tuple[int, int]:
+    """How many CUDA blocks fit a multiprocessor, and how many pages each has in flight."""
+    if slices == 1:
+        return (4, 2) if fp8 else (3, 2)
+    return (2, 4) if fp8 else (2, 2)
 
 
 def _multiply_in_turn(queries: list[jax.Array], keys: Ref, use: Callable[[int, jax.Array], None]) -> jax.Array:

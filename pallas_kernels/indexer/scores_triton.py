@@ -10,7 +10,7 @@ import triton.language as tl
 from pallas_kernels import triton_launch
 from pallas_kernels.indexer.ranking import Quota
 from pallas_kernels.spans import Spans
-from pallas_kernels.triton_device import load_spans, pick, widen
+from pallas_kernels.triton_device import load_spans, pick, ranked_end, widen
 
 
 class Schedule(NamedTuple):
@@ -81,7 +81,7 @@ def msa_block_scores(
     count = tl.minimum(pick(owns, q_lens) - tile * TILE_ROWS, TILE_ROWS)
     position = pick(owns, kv_lens - q_lens) + tile * TILE_ROWS
     visible = tl.cdiv(position + count, PAGE)
-    end = tl.where(visible > TOP_K, visible - LOCAL, INIT)
+    end = ranked_end(visible, TOP_K, LOCAL, INIT)
     share = tl.cdiv(end - INIT, splits)
     first = INIT + split * share
 

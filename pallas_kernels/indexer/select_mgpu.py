@@ -39,13 +39,18 @@ def select_blocks(
     most_rows = 256 if pool.dtype == FP8 else 128
     tile_rows = min(pl.align_to(spans.max_q_len * groups, WGMMA_ROWS if few else LANES), most_rows)
     size = min(tile_rows // groups, spans.max_q_len)
+    # Each top-k kernel wants its scores in a shape of its own.
+    if few:
+        top_k, width = topk_few_mgpu.top_k, next(n for n in ROW_SIZES if n >= blocks)
+        by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
+    else:
+        top_k, width, by_row = topk_many_mgpu.top_k, pl.align_to(blocks, topk_many_mgpu.CHUNK), None
+
     tiles = live_tiles(spans, rows, PAGE, size)
     visible = (tiles.position + tiles.live - 1) // PAGE + 1
-    lengths = jnp.where((tiles.live > 0) & (visible > quota.top_k), visible - quota.local_blocks, 0)
-    width = next(n for n in ROW_SIZES if n >= blocks) if few else pl.align_to(blocks, topk_many_mgpu.CHUNK)
+    lengths = jnp.where((tiles.live > 0) & quota.must_choose(visible), quota.first_local(visible), 0)
     if index_q.dtype != jnp.bfloat16:  # the kernel rounds that itself, which saves a launch
         index_q = round_to(index_q, pool.dtype)
-    by_row = max(pl.next_power_of_2(size * groups), 2) if size * groups <= WGMMA_ROWS else tile_rows
     scores = scores_mgpu.block_scores(
         index_q,
         pool,
@@ -54,9 +59,8 @@ def select_blocks(
         lengths,
         tile_rows=tile_rows,
         width=width,
-        by_row=by_row if few else None,
+        by_row=by_row,
         multiprocessors=multiprocessors,
         interpret=interpret,
     )
-    top_k = topk_few_mgpu.top_k if few else topk_many_mgpu.top_k
     return top_k(scores, tiles, (rows, groups), size, quota, interpret=interpret)

@@ -13,7 +13,7 @@ from pallas_kernels.indexer import ranking
 from pallas_kernels.indexer.ranking import Quota
 from pallas_kernels.indexer.scores_triton import block_scores
 from pallas_kernels.spans import Spans
-from pallas_kernels.triton_device import load_spans, locate
+from pallas_kernels.triton_device import load_spans, locate, ranked_end
 
 UNRANKED = tl.constexpr(ranking.UNRANKED)
 FORCED = tl.constexpr(2**31 - 1)
@@ -70,7 +70,7 @@ def msa_top_k(
     slot = tl.arange(0, SLOTS)
     kept = slot + tl.where(slot < TOP_K - LOCAL, 0, tl.maximum(visible - TOP_K, 0))
     kept_keys = tl.where((slot >= INIT) & (slot < TOP_K - LOCAL), UNRANKED, FORCED)
-    end = tl.where(visible > TOP_K, visible - LOCAL, INIT)
+    end = ranked_end(visible, TOP_K, LOCAL, INIT)
     offset = tl.arange(0, CHUNK)
     scores = tl.load(scores_ptr + INIT + offset, INIT + offset < end, 0.0)
     for first in range(INIT, end, CHUNK):

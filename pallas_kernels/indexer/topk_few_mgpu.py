@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.indexer.ranking import NO_BLOCK, UNRANKED, Quota
 from pallas_kernels.mosaic import LANES, PAGE, Ref
 from pallas_kernels.spans import Tiles
@@ -53,11 +53,11 @@ def top_k(
         visible = fields_ref[row, 0]
         # With one token a tile, the scores need not wait for the fields.
         tile, first = (row, 0) if size == 1 else (fields_ref[row, 1], fields_ref[row, 2])
-        tree = _Tree(nodes, order, starts, end=visible - quota.local_blocks, interpret=interpret)
+        tree = _Tree(nodes, order, starts, end=quota.first_local(visible), interpret=interpret)
         tree.read_leaves(scores_ref.at[tile, first + group], quota.init_blocks)
         top = lax.while_loop(lambda level: tree.count(level) > FAN * kept, tree.build_next, jnp.int32(0))
         order[(top + 1) & 1] = mosaic.iota(order.shape[1:], 0, CANDIDATES)
-        mosaic.sync_warps()
+        intrinsics.sync_warps()
         pl.loop(0, top + 1)(lambda i: tree.rank_level(top - i))
         ranked = tree.best_in_rising_order(quota)
 
@@ -65,7 +65,7 @@ def top_k(
         blocks = mosaic.select(place < quota.init_blocks, place, ranked)
         blocks = mosaic.select(place < quota.init_blocks + quota.ranked, blocks, visible - quota.top_k + place)
         all_visible = mosaic.select(place < visible, place, -1)
-        mosaic.store(out_ref.at[row, group], mosaic.select(visible > quota.top_k, blocks, all_visible))
+        mosaic.store(out_ref.at[row, group], mosaic.select(quota.must_choose(visible), blocks, all_visible))
 
     return mosaic.launch(
         kernel,
@@ -117,7 +117,7 @@ class _Tree:
             pl.when((self.end > smaller) & (self.end <= size))(functools.partial(read, READ_AT_ONCE, size))
 
     def build_next(self, level: jax.Array) -> jax.Array:
-        mosaic.sync_warps()
+        intrinsics.sync_warps()
 
         @pl.loop(0, mosaic.div(self.count(level) + CHUNK - 1, CHUNK))
         def _(i: jax.Array) -> None:
@@ -136,16 +136,16 @@ class _Tree:
 
         def children(layout: mosaic.Layout) -> tuple[jax.Array, jax.Array]:
             nth = mosaic.iota((count,), 0, layout)
-            parents = mosaic.gather(
+            parents = intrinsics.gather(
                 self.order.at[(level + 1) & 1], mosaic.div(nth, FAN), layout, interpret=self.interpret
             )
             nodes = parents * FAN + mosaic.rem(nth, FAN)
-            keys = mosaic.gather(self.nodes, self.start(level) + nodes, layout, interpret=self.interpret)
+            keys = intrinsics.gather(self.nodes, self.start(level) + nodes, layout, interpret=self.interpret)
             return nodes, keys
 
         def by_match(candidates: jax.Array, rivals: jax.Array) -> tuple[jax.Array, jax.Array]:
             shape = count, count
-            return mosaic.spread(candidates, shape, 0, MATCHES), mosaic.spread(rivals, shape, 1, MATCHES)
+            return mosaic.broadcast(candidates, shape, 0, MATCHES), mosaic.broadcast(rivals, shape, 1, MATCHES)
 
         nodes, keys = children(CANDIDATES)
         rival_nodes, rival_keys = children(RIVALS)
@@ -153,8 +153,8 @@ class _Tree:
         key, rival_key = by_match(keys, rival_keys)
         head_start = (rival_node - node) >> 31  # -1 where the rival is the lower node, and so wins a tie
         ranks = (rival_key - head_start > key).astype(jnp.int32).sum(axis=1)
-        mosaic.scatter(self.order.at[level & 1], ranks, nodes, CANDIDATES, interpret=self.interpret)
-        mosaic.sync_warps()
+        intrinsics.scatter(self.order.at[level & 1], ranks, nodes, CANDIDATES, interpret=self.interpret)
+        intrinsics.sync_warps()
 
     def best_in_rising_order(self, quota: Quota) -> jax.Array:
         """`[top_k]`, with the best leaves after the places of the initial blocks. The other places are undefined."""
@@ -165,10 +165,10 @@ class _Tree:
             return mosaic.select(mosaic.iota((count,), 0, layout) < quota.ranked, blocks, NO_BLOCK)
 
         blocks, others = best(shape[0], CANDIDATES), best(shape[1], RIVALS)
-        lower = mosaic.spread(others, shape, 1, MATCHES) < mosaic.spread(blocks, shape, 0, MATCHES)
+        lower = mosaic.broadcast(others, shape, 1, MATCHES) < mosaic.broadcast(blocks, shape, 0, MATCHES)
         places = quota.init_blocks + lower.astype(jnp.int32).sum(axis=1)
-        mosaic.scatter(self.nodes, places, blocks, CANDIDATES, interpret=self.interpret)  # the leaves are done with
-        mosaic.sync_warps()
+        intrinsics.scatter(self.nodes, places, blocks, CANDIDATES, interpret=self.interpret)  # the leaves are done with
+        intrinsics.sync_warps()
         return mosaic.load(self.nodes.at[: quota.top_k], mosaic.short_layout(quota.top_k))
 
     def _nodes(self, start: jax.Array, size: int) -> Ref:

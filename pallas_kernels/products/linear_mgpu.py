@@ -14,9 +14,9 @@ from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import product_mgpu as product
 from pallas_kernels.products import tiling as tilings
 from pallas_kernels.products import widen_mgpu as widen
-from pallas_kernels.products.jobs import Job, Matrix, Scratch, patch_bytes
 from pallas_kernels.products.packed import PATCH, Packed, pack
 from pallas_kernels.products.quantized import Quantized, Weight
+from pallas_kernels.products.tasks import Matrix, Scratch, Task, patch_bytes
 from pallas_kernels.products.tiling import Tiling
 
 WIDEN_FROM = 512
@@ -43,25 +43,25 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, multiprocessors: int, in
 def products(x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret: bool) -> list[jax.Array]:
     """`[T, in]` and each `[out, in]` -> each `[T, out]`, in one launch.
 
-    Grid: tiles of tokens, then the stretches of one weight after another, then the splits of their columns.
+    Grid: tiles of tokens, then the N tiles of one weight after another, then the splits of their columns.
     """
-    stretches = [matrix.rows // tiling.rows for matrix in matrices]
+    n_tiles = [matrix.rows // tiling.rows for matrix in matrices]
     tokens, x = len(x), mosaic.in_whole_tiles(x)
 
     def kernel(x_ref: Ref, matrices: list[Matrix], *out_refs: Ref, scratch: Scratch) -> None:
         row = lax.axis_index("tile") * tiling.size
         for i, (matrix, out_ref) in enumerate(zip(matrices, out_refs, strict=True)):
-            stretch = lax.axis_index("stretch") - sum(stretches[:i])
-            job = Job(x=x_ref, x_row=row, weight=matrix, expert=0, stretch=stretch, out=out_ref, out_row=row)
-            run = functools.partial(product.multiply, job, scratch, tiling, size=tiling.size, interpret=interpret)
-            pl.when((stretch >= 0) & (stretch < stretches[i]))(run)
+            n_tile = lax.axis_index("n_tile") - sum(n_tiles[:i])
+            task = Task(x=x_ref, x_row=row, weight=matrix, expert=0, n_tile=n_tile, out=out_ref, out_row=row)
+            run = functools.partial(product.multiply, task, scratch, tiling, size=tiling.size, interpret=interpret)
+            pl.when((n_tile >= 0) & (n_tile < n_tiles[i]))(run)
 
     outs = product.launch(
         kernel,
         matrices,
         tiling,
         name="msa_linear",
-        grid={"tile": pl.cdiv(len(x), tiling.size), "stretch": sum(stretches)},
+        grid={"tile": pl.cdiv(len(x), tiling.size), "n_tile": sum(n_tiles)},
         out_type=[jax.ShapeDtypeStruct((len(x), matrix.rows), x.dtype) for matrix in matrices],
         interpret=interpret,
     )(x, matrices)

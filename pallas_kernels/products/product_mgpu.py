@@ -1,4 +1,4 @@
-"""What one CUDA block of a product does: a tile of tokens times a stretch of a weight's rows.
+"""What one CUDA block of a product does: a tile of tokens times an N tile, which is a run of a weight's rows.
 
 The product is transposed, with the weights on the left. A tile can then be as narrow as 8 tokens, and quantized
 weights are widened in registers. Weights and tokens stream through `ring_mgpu`.
@@ -20,10 +20,10 @@ from pallas_kernels.dispatch import needs
 from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.products import splits_mgpu
 from pallas_kernels.products import widen_mgpu as widen
-from pallas_kernels.products.jobs import Job, Matrix, Scratch, patch_bytes
 from pallas_kernels.products.packed import PATCH, can_pack
 from pallas_kernels.products.quantized import Quantized, Weight
 from pallas_kernels.products.ring_mgpu import Index, OwnRing, SharedRing
+from pallas_kernels.products.tasks import Matrix, Scratch, Task, patch_bytes
 from pallas_kernels.products.tiling import Tiling
 
 type Activation = Callable[[jax.Array, jax.Array], jax.Array]
@@ -51,7 +51,7 @@ def launch(
     out_type: list,
     interpret: bool,
 ) -> Callable[..., Any]:
-    """A kernel that takes its refs and `scratch`, and calls `multiply` for at most one job."""
+    """A kernel that takes its refs and `scratch`, and calls `multiply` for at most one task."""
     ring, shared = (tiling.stages, tiling.consumers * tiling.slices), tiling.consumers > 1
     if weights[0].format:
         weights_smem = plgpu.SMEM((*ring, tiling.depth * patch_bytes(weights) // 4), jnp.uint32)
@@ -64,28 +64,28 @@ def launch(
         ready=plgpu.Barrier(num_arrivals=tiling.depth + tiling.consumers * tiling.slices, num_barriers=tiling.stages),
         free=plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=tiling.stages) if shared else None,
     )
-    options: dict[str, Any] = {"name": name, "grid": grid, "out_type": out_type, "interpret": interpret}
+    settings: dict[str, Any] = {"name": name, "grid": grid, "out_type": out_type, "interpret": interpret}
     if tiling.splits > 1:
-        return splits_mgpu.launch(kernel, tiling, scratch=scratch, **options)
-    return mosaic.launch(kernel, scratch={"scratch": scratch}, warpgroups=tiling.consumers + shared, **options)
+        return splits_mgpu.launch(kernel, tiling, scratch=scratch, **settings)
+    return mosaic.launch(kernel, scratch={"scratch": scratch}, warpgroups=tiling.consumers + shared, **settings)
 
 
 def multiply(
-    job: Job, scratch: Scratch, tiling: Tiling, *, size: int, activation: Activation | None = None, interpret: bool
+    task: Task, scratch: Scratch, tiling: Tiling, *, size: int, activation: Activation | None = None, interpret: bool
 ) -> None:
-    """Do `job` for its first `size` tokens. With an `activation`, the weight's two halves give its two arguments."""
+    """Do `task` for its first `size` tokens. With an `activation`, the weight's two halves give its two arguments."""
 
     def patch_rows(repeat: jax.Array, consumer: Index) -> list[jax.Array]:
-        own = (job.stretch * tiling.repeats + repeat) * tiling.consumers + consumer
+        own = (task.n_tile * tiling.repeats + repeat) * tiling.consumers + consumer
         if activation:
-            return [own, own + job.weight.rows // PATCH // 2]
+            return [own, own + task.weight.rows // PATCH // 2]
         return [own * tiling.slices + s for s in range(tiling.slices)]
 
     def consume(ring: OwnRing | SharedRing, consumer: Index) -> None:
         @pl.loop(0, tiling.repeats)
         def _(repeat: jax.Array) -> None:
             rows = patch_rows(repeat, consumer)
-            factors = [_factor(job, row) for row in rows]
+            factors = [_factor(task, row) for row in rows]
 
             def accumulate(*accumulators: Ref) -> list[jax.Array]:
                 ring.accumulate(repeat, accumulators, consumer)
@@ -94,7 +94,7 @@ def multiply(
             def finish(sums: list[jax.Array], first_token: Index) -> None:
                 outs = [x * factor(x.shape) for x, factor in zip(sums, factors, strict=True)]
                 outs = [activation(*outs)] if activation else outs
-                _store(outs, rows, job.out, job.out_row + first_token, scratch.out.at[consumer])
+                _store(outs, rows, task.out, task.out_row + first_token, scratch.out.at[consumer])
 
             sums = pl.run_scoped(accumulate, *[plgpu.ACC((PATCH, size), jnp.float32)] * tiling.slices)
             if tiling.splits == 1:
@@ -105,11 +105,11 @@ def multiply(
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     if tiling.consumers == 1:
-        own = OwnRing(job, scratch, tiling, size, patch_rows, interpret)
+        own = OwnRing(task, scratch, tiling, size, patch_rows, interpret)
         own.fill()
         consume(own, 0)
         return
-    shared, warpgroup = SharedRing(job, scratch, tiling, size, patch_rows, interpret), lax.axis_index("warpgroup")
+    shared, warpgroup = SharedRing(task, scratch, tiling, size, patch_rows, interpret), lax.axis_index("warpgroup")
 
     @pl.when(warpgroup == tiling.consumers)
     def _() -> None:
@@ -122,13 +122,13 @@ def multiply(
         consume(shared, warpgroup)
 
 
-def _factor(job: Job, patch_row: jax.Array) -> Callable[[tuple[int, ...]], jax.Array | float]:
+def _factor(task: Task, patch_row: jax.Array) -> Callable[[tuple[int, ...]], jax.Array | float]:
     """What a slice's sums are multiplied by, given their shape. Row scales are asked for now, and waited for then."""
-    unit = widen.unit(job.weight.format) if job.weight.format else 1.0
-    if job.weight.row_scales is None:
+    unit = widen.unit(task.weight.format) if task.weight.format else 1.0
+    if task.weight.row_scales is None:
         return lambda _: unit
-    scales = mosaic.load(job.weight.row_scales.at[job.expert, pl.ds(patch_row * PATCH, PATCH)], WGMMA.reduce(1))
-    return lambda shape: mosaic.spread(scales * unit, shape, 0)
+    scales = mosaic.load(task.weight.row_scales.at[task.expert, pl.ds(patch_row * PATCH, PATCH)], WGMMA.reduce(1))
+    return lambda shape: mosaic.broadcast(scales * unit, shape, 0)
 
 
 def _store(outs: list[jax.Array], patch_rows: list[jax.Array], out_ref: Ref, row: Index, smem: Ref) -> None:

@@ -8,19 +8,19 @@ So then a producer asks for them, and two consumers only widen and multiply.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import rows_mgpu
 from pallas_kernels.products import widen_mgpu as widen
-from pallas_kernels.products.jobs import Job, Scratch
-from pallas_kernels.products.packed import PATCH
+from pallas_kernels.products.packed import PATCH, Format
+from pallas_kernels.products.tasks import Scratch, Task
 from pallas_kernels.products.tiling import Tiling
 
 type Index = jax.Array | int
@@ -30,7 +30,7 @@ type Index = jax.Array | int
 class _Ring:
     """Step `n`, counted through all repeats, has its tokens and weights in slot `n % stages`."""
 
-    job: Job
+    task: Task
     scratch: Scratch
     tiling: Tiling
     size: int
@@ -41,7 +41,7 @@ class _Ring:
     @property
     def steps(self) -> int:
         """In one repeat."""
-        return self.job.x.shape[1] // (PATCH * self.tiling.depth * self.tiling.splits)
+        return self.task.x.shape[1] // (PATCH * self.tiling.depth * self.tiling.splits)
 
     @property
     def total(self) -> int:
@@ -49,30 +49,36 @@ class _Ring:
 
     @property
     def scattered(self) -> bool:
-        return self.job.tokens is not None
+        return self.task.tokens is not None
 
-    def _start_products(self, slot: jax.Array, accumulators: Sequence[Ref], consumer: Index) -> Iterator[None]:
-        """Starts one patch's product each time that it is advanced."""
-        slices = self.tiling.slices
+    def _start_products(
+        self,
+        slot: jax.Array,
+        accumulators: Sequence[Ref],
+        consumer: Index,
+        after_each: Callable[[int], None] = lambda nth: None,
+    ) -> None:
+        """Start a WGMMA for each of the consumer's patches in `slot`. None is waited for, unless by `after_each`."""
+        format, smem, slices = self.task.weight.format, self.scratch.weights, self.tiling.slices
         places = list(itertools.product(range(self.tiling.depth), range(slices)))
-        patches = self._patches(slot, [(column, consumer * slices + s) for column, s in places])
-        for (column, s), weights in zip(places, patches, strict=True):
+        buffers = [consumer * slices + s for _, s in places]
+
+        def load_words(nth: int, format: Format) -> widen.Words:
+            column, _ = places[nth]
+            return widen.load(smem.at[slot, buffers[nth]], column * format.words, format)
+
+        words = [load_words(0, format)] if format else []
+        for nth, (column, s) in enumerate(places):
+            if format:
+                # The compiler moves no load across a WGMMA, so each patch's words are asked for one patch ahead.
+                if nth + 1 < len(places):
+                    words.append(load_words(nth + 1, format))
+                weights = widen.values(words[nth], format, interpret=self.interpret)
+            else:
+                weights = smem.at[slot, buffers[nth], :, pl.ds(column * PATCH, PATCH)]
             tokens = self.scratch.x.at[slot, column, pl.ds(0, self.size)]
             plgpu.wgmma(accumulators[s], weights, tokens.transpose((1, 0)))
-            yield
-
-    def _patches(self, slot: jax.Array, places: list[tuple[int, Index]]) -> Iterator[jax.Array | Ref]:
-        """Each place's left operand. The compiler moves no load across a WGMMA, so words are asked for one ahead."""
-        format, smem = self.job.weight.format, self.scratch.weights
-        if format is None:
-            yield from (smem.at[slot, s, :, pl.ds(column * PATCH, PATCH)] for column, s in places)
-            return
-        loads = (widen.load(smem.at[slot, s], column * format.words, format) for column, s in places)
-        words = next(loads)
-        for following in loads:
-            yield widen.values(words, format, interpret=self.interpret)
-            words = following
-        yield widen.values(words, format, interpret=self.interpret)
+            after_each(nth)
 
     def _place(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A step's slot, and its first column of patches."""
@@ -81,7 +87,7 @@ class _Ring:
         return mosaic.rem(step, self.tiling.stages), column
 
     def _fetch_weights(self, step: jax.Array) -> None:
-        weight, expert, depth = self.job.weight, self.job.expert, self.tiling.depth
+        weight, expert, depth = self.task.weight, self.task.expert, self.tiling.depth
         slot, column = self._place(step)
         repeat = mosaic.div(step, self.steps)
         rows = [row for consumer in range(self.tiling.consumers) for row in self.patch_rows(repeat, consumer)]
@@ -96,14 +102,14 @@ class _Ring:
                 copy(source, self.scratch.weights.at[slot, s])
 
     def _fetch_tokens(self, step: jax.Array) -> None:
-        job, (slot, column) = self.job, self._place(step)
+        task, (slot, column) = self.task, self._place(step)
         for i in range(self.tiling.depth):
             first, target = (column + i) * PATCH, self.scratch.x.at[slot, i, pl.ds(0, self.size)]
-            if job.tokens is None:  # Rows past the end of `x` arrive as zeros.
-                source = job.x.at[pl.ds(job.x_row, self.size), pl.ds(first, PATCH)]
+            if task.tokens is None:  # Rows past the end of `x` arrive as zeros.
+                source = task.x.at[pl.ds(task.x_row, self.size), pl.ds(first, PATCH)]
                 plgpu.copy_gmem_to_smem(source, target, self.scratch.ready.at[slot])
             else:
-                rows_mgpu.copy(job.x, job.tokens, first, target, interpret=self.interpret)
+                rows_mgpu.copy(task.x, task.tokens, first, target, interpret=self.interpret)
 
     def _report_tokens(self, step: jax.Array) -> None:
         """Scattered ones, whose copies do not tell the barrier themselves."""
@@ -142,7 +148,7 @@ class OwnRing(_Ring):
                 rows_mgpu.wait(younger=self.tiling.stages - 1)
                 plgpu.commit_smem()
             plgpu.barrier_wait(self.scratch.ready.at[slot])
-            list(self._start_products(slot, accumulators, consumer))
+            self._start_products(slot, accumulators, consumer)
             plgpu.wgmma_wait(0)
             self._refill(step)
 
@@ -151,7 +157,7 @@ class OwnRing(_Ring):
         def _() -> None:
             if self.interpret:  # On a GPU each warp's loads are over, since its products have used them.
                 plgpu.commit_smem()
-            mosaic.sync_warps()
+            intrinsics.sync_warps()
             self._fetch_weights(step + self.tiling.stages)
             self._fetch_tokens(step + self.tiling.stages)
 
@@ -190,10 +196,13 @@ class SharedRing(_Ring):
             plgpu.barrier_wait(self.scratch.ready.at[slot])
             if self.scattered:  # The producer cannot do this, as it would then wait for its later copies too.
                 rows_mgpu.show_to_wgmma()
-            for nth, _ in enumerate(self._start_products(slot, accumulators, consumer)):
+
+            def wait_for_the_one_before(nth: int) -> None:
                 plgpu.wgmma_wait(1)
-                if nth == 0:
+                if nth == 0:  # That was the last product of the step before.
                     pl.when(step > first)(lambda: self._release(step - 1))
+
+            self._start_products(slot, accumulators, consumer, after_each=wait_for_the_one_before)
 
         plgpu.wgmma_wait(0)
         self._release(end - 1)

@@ -32,24 +32,24 @@ def share(tiling: Tiling) -> int:
 
 
 def launch(
-    kernel: Callable[..., None], tiling: Tiling, *, scratch: Any, out_type: list, interpret: bool, **options: Any
+    kernel: Callable[..., None], tiling: Tiling, *, scratch: Any, out_type: list, interpret: bool, **settings: Any
 ) -> Callable[..., Sequence[jax.Array]]:
     """As `mosaic.launch`, with a cluster at each point of the grid, and an `inbox` added to `scratch`."""
     shape = tiling.splits, tiling.slices, PATCH, share(tiling)
-    options.update(cluster={"split": tiling.splits}, interpret=interpret)
+    settings.update(cluster={"split": tiling.splits}, interpret=interpret)
     if not interpret:
         full = plgpu.Barrier(num_arrivals=tiling.splits * tiling.slices)
         inbox = Inbox(mosaic.operand(shape, jnp.float32, swizzle=32), full)
-        return mosaic.launch(kernel, scratch={"scratch": scratch._replace(inbox=inbox)}, out_type=out_type, **options)
+        return mosaic.launch(kernel, scratch={"scratch": scratch._replace(inbox=inbox)}, out_type=out_type, **settings)
 
     # The interpreter cannot reach a neighbour's shared memory, so one more output holds every inbox.
     def with_inboxes(*refs: Ref, scratch: Any, full: Ref) -> None:
-        of_cluster = refs[-1].at[tuple(lax.axis_index(axis) for axis in options["grid"])]
+        of_cluster = refs[-1].at[tuple(lax.axis_index(axis) for axis in settings["grid"])]
         kernel(*refs[:-1], scratch=scratch._replace(inbox=Inbox(of_cluster, full)))
 
-    inboxes = jax.ShapeDtypeStruct((*options["grid"].values(), tiling.splits, *shape), jnp.float32)
+    inboxes = jax.ShapeDtypeStruct((*settings["grid"].values(), tiling.splits, *shape), jnp.float32)
     scratches = {"scratch": scratch, "full": plgpu.ClusterBarrier(collective_axes=("split",))}
-    run = mosaic.launch(with_inboxes, scratch=scratches, out_type=[*out_type, inboxes], **options)
+    run = mosaic.launch(with_inboxes, scratch=scratches, out_type=[*out_type, inboxes], **settings)
     return lambda *arrays: run(*arrays)[:-1]
 
 

@@ -2,11 +2,15 @@
 
 With few tokens a product is bound by reading the weights, so what counts is that all multiprocessors have copies in
 flight from the first microsecond to the last. With many it is bound by the tensor cores and by L2.
+
+A CUDA block multiplies one tile of tokens by one N tile, a run of the weight's rows. An N tile is made of slices, each
+the 64 rows of one WGMMA. The limits here were measured on an H100.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -16,6 +20,11 @@ LARGE_TILE = 128
 LARGEST_TILE = 160
 """Two slices' sums for more tokens would leave no registers for widening."""
 _SHARED_MEMORY = 227 * 1024
+_MOST_STAGES = 6
+_FEW_PATCHES = 16
+"""A CUDA block with fewer columns of patches is over before its copies are up to speed, so it takes more rows."""
+_SHORTEST_SPLIT = 12
+"""In columns of patches. Adding up the splits costs as much as this many do, and more with more tokens."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +56,40 @@ class Tiling:
 
     @property
     def rows(self) -> int:
-        """Of the weight, in one CUDA block's stretch."""
+        """Of the weight, in an N tile."""
         return PATCH * self.slices * self.consumers * self.repeats
+
+
+class _Limits(NamedTuple):
+    """What suits one size of tile."""
+
+    pair_from: int
+    """Two slices share a copy of the tokens but halve the grid, so they need this many slices a multiprocessor."""
+    split_room: float
+    """The CUDA blocks a multiprocessor that splitting may lead to."""
+    repeats: int
+    depth: int
+    """Each step ends in a wait, so it holds several patches, unless the tokens leave no room. This is for one slice."""
+    paired_depth: int
+    gated_depth: int
+    resident: int
+    """CUDA blocks on a multiprocessor, which hide each other's waits. The largest tiles have registers for only two."""
+    short_resident: int
+    """The same for CUDA blocks that are soon over."""
+    narrow: tuple[int, ...]
+
+
+# fmt: off
+_LIMITS = {
+    #           pair_from  split_room  repeats  depth  paired  gated  resident  short  narrow
+    8:   _Limits(16,       2.2,        1,       4,     2,      3,     3,        5,     ()),
+    16:  _Limits(16,       2.2,        1,       4,     2,      3,     3,        5,     (8,)),
+    32:  _Limits(16,       1,          2,       4,     2,      2,     3,        3,     (8, 16)),
+    64:  _Limits(16,       1,          4,       4,     1,      1,     3,        3,     (16, 32)),
+    128: _Limits(2,        1,          8,       2,     1,      1,     2,        2,     (32, 64, 96)),
+    160: _Limits(2,        0,          10,      2,     1,      1,     2,        2,     (32, 64, 96, 128)),
+}
+# fmt: on
 
 
 def tile_size(tokens: int) -> int:
@@ -72,63 +113,75 @@ def choose(
     ragged: bool = False,
     multiprocessors: int,
 ) -> Tiling:
-    """For about `tiles` tiles of tokens, which are `ragged` if many are not full, and weights of those `rows`."""
+    """For about `tiles` tiles of `size` tokens, which are `ragged` if many are not full, and weights of those `rows`.
+
+    A `gated` product needs two slices, one from each half of its weight.
+    """
+    limits = _LIMITS[size]
     row_patches, patches = math.gcd(*rows) // PATCH, columns // PATCH
-    units = tiles * sum(rows) // PATCH  # A unit is one tile times one slice.
+    all_slices = tiles * sum(rows) // PATCH
+    narrow = limits.narrow if ragged else ()
+    if size >= LARGE_TILE and row_patches % 4 == 0 and all_slices >= 8 * multiprocessors:
+        waves = all_slices // 4 // multiprocessors
+        return _two_consumers(size, narrow, waves, row_patches // 4, patches, patch_bytes)
 
-    smaller = range(32, size, 32) if size >= LARGE_TILE else (size // 4, size // 2)
-    narrow = tuple(n for n in smaller if n >= 8) if ragged else ()
-    if size >= LARGE_TILE and row_patches % 4 == 0 and units >= 8 * multiprocessors:
-        return _two_consumers(size, narrow, units // 4 // multiprocessors, row_patches // 4, patches, patch_bytes)
-
-    # Two slices share a copy of the tokens, but halve the number of CUDA blocks.
-    plenty = units >= (2 if size >= LARGE_TILE else 16) * multiprocessors
-    slices = 2 if gated or (plenty and row_patches % 2 == 0) else 1
-    blocks = units // slices
-
-    # Adding up the splits costs as much as a dozen patches do, and more with more tokens.
-    room = 2.2 * multiprocessors if size <= 16 else multiprocessors if size <= LARGE_TILE else 0
-    splits = max(n for n in (1, 2, 4, 8) if n == 1 or (patches % n == 0 and patches >= 12 * n and blocks * n <= room))
-    if size == 8 and patches >= 48 and patches % 2 == 0 and 3 < blocks / multiprocessors < 8:
-        splits = 2  # These CUDA blocks are long and make only a few waves, so halving them shortens the last.
-    patches, blocks = patches // splits, blocks * splits
-
-    # A CUDA block with few columns would be over before its copies were up to speed.
-    repeats = 1
-    if patches < 16 and size > 16 and splits == 1:
-        repeats = _largest_divisor(row_patches // slices, min(size // 16, blocks // (8 * multiprocessors)))
-
-    # Each step ends in a wait, so it holds several patches, unless the tokens leave no room.
-    if slices == 1:
-        depth = _largest_divisor(patches, 4 if size <= 64 else 2)
+    if gated:
+        slices, most_depth = 2, limits.gated_depth
+    elif row_patches % 2 == 0 and all_slices >= limits.pair_from * multiprocessors:
+        slices, most_depth = 2, limits.paired_depth
     else:
-        depth = _largest_divisor(patches, 3 if gated and size <= 16 else 2 if size <= 32 else 1)
+        slices, most_depth = 1, limits.depth
 
-    # Three CUDA blocks on a multiprocessor hide each other's waits, or five if they are soon over. The largest tiles
-    # have registers for only two.
-    most_resident = 2 if size >= LARGE_TILE else 5 if size <= 16 and patches < 12 else 3
-    resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
-    stage_bytes = depth * (slices * patch_bytes + size * PATCH * 2)
-    staged = 1 if gated or size >= LARGE_TILE else slices
-    staging_bytes = staged * size * PATCH * 2
-    inbox_bytes = 0 if splits == 1 else max(size, 8 * splits) * slices * PATCH * 4
-    free_bytes = _SHARED_MEMORY // resident - staging_bytes - inbox_bytes - 3 * 1024  # for barriers and alignment
-    stages = min(max(free_bytes // stage_bytes, 2), patches // depth * repeats, 6)
+    splits = _splits(size, patches, all_slices // slices, multiprocessors)
+    patches, blocks = patches // splits, all_slices // slices * splits
+    repeats = 1
+    if patches < _FEW_PATCHES and splits == 1:
+        repeats = _largest_divisor(row_patches // slices, min(limits.repeats, blocks // (8 * multiprocessors)))
 
-    narrow = narrow if splits == 1 else ()
-    return Tiling(
-        size, slices=slices, repeats=repeats, splits=splits, depth=depth, stages=stages, staged=staged, narrow=narrow
+    tiling = Tiling(
+        size,
+        slices=slices,
+        repeats=repeats,
+        splits=splits,
+        depth=_largest_divisor(patches, most_depth),
+        staged=1 if gated or size >= LARGE_TILE else slices,
+        narrow=narrow if splits == 1 else (),
     )
+    most_resident = limits.short_resident if patches < _SHORTEST_SPLIT else limits.resident
+    resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
+    steps = patches // tiling.depth * repeats
+    return dataclasses.replace(tiling, stages=min(_stages_that_fit(tiling, resident, patch_bytes), steps, _MOST_STAGES))
+
+
+def _splits(size: int, patches: int, blocks: int, multiprocessors: int) -> int:
+    """For a grid that has `blocks` CUDA blocks without splits."""
+    if size == 8 and patches >= 4 * _SHORTEST_SPLIT and patches % 2 == 0 and 3 < blocks / multiprocessors < 8:
+        return 2  # These CUDA blocks are long and make only a few waves, so halving them shortens the last.
+    room = _LIMITS[size].split_room * multiprocessors
+    for splits in (8, 4, 2):
+        if patches % splits == 0 and patches // splits >= _SHORTEST_SPLIT and blocks * splits <= room:
+            return splits
+    return 1
+
+
+def _stages_that_fit(tiling: Tiling, resident: int, patch_bytes: int) -> int:
+    """In the shared memory of one of `resident` CUDA blocks, but at least two."""
+    tokens_bytes = tiling.size * PATCH * 2
+    stage_bytes = tiling.depth * (tiling.slices * patch_bytes + tokens_bytes)
+    results_bytes = tiling.staged * tokens_bytes
+    inbox_bytes = 0 if tiling.splits == 1 else max(tiling.size, 8 * tiling.splits) * tiling.slices * PATCH * 4
+    free_bytes = _SHARED_MEMORY // resident - results_bytes - inbox_bytes - 3 * 1024  # for barriers and alignment
+    return max(free_bytes // stage_bytes, 2)
 
 
 def _two_consumers(
-    size: int, narrow: tuple[int, ...], waves: int, stretches: int, patches: int, patch_bytes: int
+    size: int, narrow: tuple[int, ...], waves: int, n_tiles: int, patches: int, patch_bytes: int
 ) -> Tiling:
-    """For `waves` of work, if each of a tile's `stretches` had a CUDA block. One has a multiprocessor to itself."""
+    """Each CUDA block has a multiprocessor to itself. `waves` and `n_tiles` are what there would be without repeats."""
     # With few columns, much of the time goes to the start and to the results, and no other CUDA block hides that.
-    repeats = _largest_divisor(stretches, min(8, waves // 4)) if patches < 16 else 1
+    repeats = _largest_divisor(n_tiles, min(8, waves // 4)) if patches < _FEW_PATCHES else 1
     tokens_bytes = size * PATCH * 2
-    stages = min((_SHARED_MEMORY - 1024 - 2 * tokens_bytes) // (4 * patch_bytes + tokens_bytes), 6)
+    stages = min((_SHARED_MEMORY - 1024 - 2 * tokens_bytes) // (4 * patch_bytes + tokens_bytes), _MOST_STAGES)
     return Tiling(size, slices=2, consumers=2, repeats=repeats, stages=stages, narrow=narrow)
 
 

@@ -1,18 +1,15 @@
 """A packed patch of quantized weights, from memory to the bfloat16 registers of a WGMMA."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import vector
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import LANES, WGMMA, Layout, Ref
+from pallas_kernels import intrinsics, mosaic
+from pallas_kernels.intrinsics import Fragment, Register
+from pallas_kernels.mosaic import LANES, Layout, Ref
 from pallas_kernels.products.packed import E4M3, PATCH, UINT4, Format, Packed
 from pallas_kernels.products.quantized import INT4_ZERO
 
@@ -53,25 +50,20 @@ def values(words: Words, format: Format, *, interpret: bool) -> jax.Array:
     encodings = filter(None, (format.codes, format.scales, format.zeros))
     spread = [encoding.spread(part) for encoding, part in zip(encodings, parts, strict=True)]
 
-    @plgpu.inline_mgpu(
-        arg_types=tuple([layout] * len(floats) for layout, floats in zip(_layouts(format), spread, strict=True)),
-        return_type=plgpu.ShapeDtypeStruct((PATCH, PATCH), jnp.dtype(jnp.bfloat16), layout=WGMMA),
-    )
-    def scaled(_: mgpu.LaunchContext, codes: list, scales: list, zeros: list | None = None) -> mgpu.FragmentedArray:
+    def scaled(
+        codes: list[Fragment], scales: list[Fragment], zeros: list[Fragment] | None = None
+    ) -> Iterator[Register]:
         # Scale register i holds group i's scale for the lane's two rows, and code register 2 c + h is in row h.
-        factors = [_boosted(register, _scale_boosts(format)) for register in _in_order(scales)]
-        offsets = _in_order(zeros) if zeros else None
-        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((PATCH, PATCH)), object)
-        for i, pair in enumerate(_in_order(codes)):
+        factors = [_boosted(register, _scale_boosts(format)) for register in intrinsics.interleaved_registers(scales)]
+        offsets = intrinsics.interleaved_registers(zeros) if zeros else None
+        for i, pair in enumerate(intrinsics.interleaved_registers(codes)):
             group, row = i // 2 * 8 // format.group, i % 2
             if format.codes == UINT4:  # Code and zero point are both subnormals, whose difference is exact.
-                offset = offsets[group] if offsets else mgpu.c(INT4_ZERO * 0x10001, pair.type)
+                offset = offsets[group] if offsets else _twice(INT4_ZERO)
                 pair = _with_half("sub", pair, offset, half=row)
-            product = _with_half("mul", pair, factors[group], half=row)
-            registers.flat[i] = mgpu.utils.bitcast(product, ir.VectorType.get((2,), ir.BF16Type.get()))
-        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+            yield _with_half("mul", pair, factors[group], half=row)
 
-    return scaled(*spread)
+    return intrinsics.bfloat16_from_registers(scaled, spread, _layouts(format), (PATCH, PATCH))
 
 
 def _layouts(format: Format) -> list[Layout]:
@@ -80,24 +72,18 @@ def _layouts(format: Format) -> list[Layout]:
     return [mosaic.vector_layout(LANES, vector=4), *by_row]
 
 
-def _in_order(spread: list[mgpu.FragmentedArray]) -> list[ir.Value]:
-    """A lane's 32-bit registers: all that come from its first word, then from its second, and so on."""
-    return [
-        vector.extract(words, dynamic_position=[], static_position=[i])
-        for loaded in zip(*(array.registers.flat for array in spread), strict=True)
-        for i in range(ir.VectorType(loaded[0].type).shape[0])
-        for words in loaded
-    ]
+def _twice(bits: int) -> Register:
+    """A register with these 16 bits in both halves."""
+    return intrinsics.constant(bits * 0x10001)
 
 
-def _boosted(pair: ir.Value, powers: tuple[int, ...]) -> ir.Value:
+def _boosted(pair: Register, powers: tuple[int, ...]) -> Register:
     for power in powers:
-        factor = mgpu.c(((127 + power) << 7) * 0x10001, pair.type)
-        pair = mgpu.utils.inline_ptx("mul.rn.bf16x2 $0, $1, $2;", pair, factor, result_types=pair.type)
+        pair = intrinsics.compute("mul.rn.bf16x2 $0, $1, $2;", pair, _twice((127 + power) << 7))
     return pair
 
 
-def _with_half(operation: str, pair: ir.Value, operands: ir.Value, half: int) -> ir.Value:
+def _with_half(operation: str, pair: Register, operands: Register, half: int) -> Register:
     """Both bfloat16 of `pair` with one of `operands`. It is one instruction, which picks the half as it reads."""
     ptx = f"""{{
         .reg .b16 half<2>; .reg .b32 twice;
@@ -105,4 +91,4 @@ def _with_half(operation: str, pair: ir.Value, operands: ir.Value, half: int) ->
         mov.b32 twice, {{half{half}, half{half}}};
         {operation}.rn.bf16x2 $0, $1, twice;
     }}"""
-    return mgpu.utils.inline_ptx(ptx, pair, operands, result_types=pair.type)
+    return intrinsics.compute(ptx, pair, operands)

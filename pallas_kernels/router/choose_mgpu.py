@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.cache import BF16
 from pallas_kernels.dispatch import at_most, needs
 from pallas_kernels.mosaic import LANES, WGMMA, WGMMA_ROWS, Ref
@@ -119,7 +119,7 @@ def _choose(
         is_live, biases = live_ref[token] != 0, mosaic.load(bias_ref, in_a_warp)
         logits = [mosaic.load(parts_ref.at[token, part], over_warps) for part in range(parts.shape[1])]
         scores[...] = 1 / (1 + jnp.exp(-functools.reduce(operator.add, logits)))
-        mosaic.sync_warps()
+        intrinsics.sync_warps()
 
         bits = lax.bitcast_convert_type(mosaic.load(scores, in_a_warp) + biases, jnp.int32)
         keys = mosaic.select(bits < 0, LOWEST_KEY - bits, bits)  # They rank as the floats do, and a NaN is best.

@@ -73,7 +73,7 @@ RECOMBINED = (
     "test_sparse_attention[interpret-shared and scattered]",
     "test_sparse_attention[interpret-fp8]",
     "test_dense_attention[interpret-decode]",
-    "test_many_choices_take_several_passes_and_stretches[interpret]",
+    "test_many_choices_take_several_passes_and_segments[interpret]",
 )
 SORTED_ONCE = "test_stale_memory_changes_no_bit[interpret-sparse-sorted prefill-bfloat16]"
 

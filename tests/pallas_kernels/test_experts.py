@@ -8,8 +8,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.products import linear_mgpu, linears
-from pallas_kernels.products.jobs import Matrix
 from pallas_kernels.products.packed import E2M1, E4M3, E8M0, UINT4, UINT8
+from pallas_kernels.products.tasks import Matrix
 from pallas_kernels.products.tiling import Tiling
 from tests.helpers.options import on_a_small_gpu
 from tests.helpers.paged import BF16, FP8, relative_error, rounded

@@ -81,11 +81,11 @@ def test_dense_attention(backend, shape):
     check_attention(make_batch(**SHAPES[shape]), None, backend)
 
 
-def test_many_choices_take_several_passes_and_stretches(backend, monkeypatch):
+def test_many_choices_take_several_passes_and_segments(backend, monkeypatch):
     if backend == "reference":
         pytest.skip("these are the kernel's own limits")
     monkeypatch.setattr(choices, "MOST_CHOICES", 44)
-    monkeypatch.setattr(backward_mgpu, "STRETCH", 17)
+    monkeypatch.setattr(backward_mgpu, "SEGMENT", 17)
     batch = make_batch([30], [300], rows=35, max_q_len=35)
     check_attention(batch, batch.selection(top_k=2, init_blocks=1), backend)
 

@@ -49,7 +49,7 @@ def in_float16(q: jax.Array) -> tuple[jax.Array, jax.Array]:
     wide = q.astype(jnp.float32)
     exponent = jnp.maximum((lax.bitcast_convert_type(wide, jnp.int32) & 0x7F800000).max(axis=1), 20 << 23)
     units = lax.bitcast_convert_type(exponent - (14 << 23), jnp.float32)
-    return (wide * mosaic.spread(1 / units, q.shape, 0)).astype(jnp.float16), units
+    return (wide * mosaic.broadcast(1 / units, q.shape, 0)).astype(jnp.float16), units
 
 
 def product(a: jax.Array | Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> jax.Array:
@@ -73,7 +73,7 @@ def normalise(
 ) -> jax.Array:
     """Divide by the softmax sums, which run along `axis`. An empty softmax gives zeros."""
     inverse = jnp.where(total == 0, 0.0, scale / total)
-    return (out * mosaic.spread(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
+    return (out * mosaic.broadcast(inverse, out.shape, axis, layout)).astype(jnp.bfloat16)
 
 
 def by_token(values: list[jax.Array], layout: mosaic.Layout = ROWS) -> jax.Array:
@@ -89,7 +89,7 @@ def causal(logits: jax.Array, limits: Callable[[], jax.Array], lowest: jax.Array
     """Hide the keys past each row's limit. Most pages are wholly visible, and skip this."""
 
     def masked() -> jax.Array:
-        visible = mosaic.iota(logits.shape, 1, WGMMA) <= mosaic.spread(limits(), logits.shape, 0)
+        visible = mosaic.iota(logits.shape, 1, WGMMA) <= mosaic.broadcast(limits(), logits.shape, 0)
         return jnp.where(visible, logits, -jnp.inf)
 
     return lax.cond(lowest < PAGE - 1, masked, lambda: logits)

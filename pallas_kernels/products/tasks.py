@@ -48,14 +48,14 @@ class Scratch(NamedTuple):
     inbox: Any = None
 
 
-class Job(NamedTuple):
-    """Tokens from `x_row` on, times stretch `stretch` of `weight[expert]`, go to `out` from `out_row` on."""
+class Task(NamedTuple):
+    """The tokens from `x_row` on, times one N tile of `weight[expert]`, go to `out` from `out_row` on."""
 
     x: Ref
     x_row: jax.Array | int
     weight: Matrix
     expert: jax.Array | int
-    stretch: jax.Array
+    n_tile: jax.Array
     out: Ref
     out_row: jax.Array | int
     tokens: jax.Array | None = None

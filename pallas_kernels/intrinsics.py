@@ -1,0 +1,198 @@
+"""What Pallas offers no public way to do: single registers, inline PTX and a few loads, stores and barriers.
+
+This is the only file that builds MLIR or uses Mosaic's private names, so it is the one to mend when JAX changes them.
+The interpreter skips inline code. Where that would change a result, there is a plain version for `interpret`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import llvm
+
+type Ref = Any
+type Layout = Any
+type Register = ir.Value
+"""32 bits in every lane. Registers exist only inside the function that `bfloat16_from_registers` calls."""
+type Fragment = mgpu.FragmentedArray
+"""An array as that function gets it: as the registers in which each lane holds its elements."""
+
+ROWS_PER_COPY = 16
+"""In `copy_rows`, 128 lanes move 16 bytes each, which is 16 rows of 128 bytes."""
+# JAX 0.12 takes inline code to write every ref unless told otherwise, and JAX 0.11 cannot be told.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
+def tiled_layout(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
+    """`plgpu.Layout.TILED` with its runs along the last axis, in the canonical form that Mosaic insists on."""
+    # Mosaic takes a single copy for a real replication, and then reduces over only two of the warps.
+    warp_dims, lane_dims = (tuple(d for d in dims if d != plgpu.Replicated(1)) for dims in (warp_dims, lane_dims))
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+@plgpu.inline_mgpu()
+def sync_warps(_: Any) -> None:
+    """Wait until all four warps are here. Unlike `commit_smem`, it does not wait for their stores."""
+    mgpu.warpgroup_barrier()
+
+
+@plgpu.inline_mgpu()
+def sync_cluster(_: Any) -> None:
+    """The cluster's hardware barrier. Its fences order shared memory alone, so they do not wait for global stores."""
+    mgpu.utils.inline_ptx(
+        """fence.release.sync_restrict::shared::cta.cluster;
+        barrier.cluster.arrive.relaxed.aligned;
+        barrier.cluster.wait.aligned;
+        fence.acquire.sync_restrict::shared::cluster.cluster;""",
+        has_side_effects=True,
+        convergent=True,
+    )
+
+
+def instruction(ptx: str) -> None:
+    """Every lane runs `ptx`, which has no operands."""
+
+    @plgpu.inline_mgpu()
+    def run(_: Any) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "~{memory}", has_side_effects=True)
+
+    run()
+
+
+def gather(ref: Ref, indices: jax.Array, layout: Layout, *, interpret: bool) -> jax.Array:
+    """`ref[indices]`, from a vector of int32 in shared memory. `layout` has runs of one."""
+    if interpret:
+        return ref[...][indices]
+    result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
+    def load_each(_: mgpu.LaunchContext, ref: ir.Value, indices: Fragment) -> Fragment:
+        def load_one(index: ir.Value) -> ir.Value:
+            return vector.load(index.type, ref, [_as_index(index)])
+
+        registers = np.vectorize(load_one, [object])(indices.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=indices.layout, _is_signed=True)
+
+    return load_each(ref, indices)
+
+
+def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
+    """`ref[indices] = values`, on the terms of `gather`."""
+    if interpret:
+        ref[...] = ref[...].at[indices].set(values)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store_each(_: mgpu.LaunchContext, ref: ir.Value, *arrays: Fragment) -> None:
+        for index, value in zip(*(array.registers.flat for array in arrays), strict=True):
+            vector.store(value, ref, [_as_index(index)])
+
+    store_each(ref, indices, values)
+
+
+def copy_rows(source: Ref, rows: jax.Array, layout: Layout, target: Ref, transforms: Any, *, row_bytes: int) -> None:
+    """Start `target[i] = source[rows[i]]` with `cp.async`, for rows of 128 bytes. A negative row is passed over.
+
+    `source` is in global memory, with its rows `row_bytes` apart. `target` is in shared memory, with the `transforms`
+    of a 128-byte swizzle. Eight lanes share a row, and so `layout` must give them the same entry of `rows`.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, layout, plgpu.RefType(transforms)))
+    def start(_: mgpu.LaunchContext, source: ir.Value, rows: Fragment, target: ir.Value) -> None:
+        lane = arith.remui(mgpu.thread_idx(), constant(128))
+        target_row = arith.divui(lane, constant(8))
+        piece = arith.remui(lane, constant(8))
+        # The swizzle moves a row's eight pieces about by the row's place among eight.
+        place = arith.xori(piece, arith.remui(target_row, constant(8)))
+        first_target = arith.addi(arith.muli(target_row, constant(8)), place)
+        for i, row in enumerate(rows.registers.flat):
+            ptx = f"""{{
+                .reg .pred live; .reg .b64 from; .reg .b32 to;
+                setp.ge.s32 live, $0, 0;
+                mad.wide.u32 from, $1, 16, $2;
+                mad.wide.u32 from, $0, {row_bytes}, from;
+                mad.lo.u32 to, $3, 16, $4;
+                @live cp.async.cg.shared.global.L2::256B [to + {i * ROWS_PER_COPY * 128}], [from], 16;
+            }}"""
+            mgpu.utils.inline_ptx(
+                ptx, vector.extract(row, [], [0]), piece, _address(source), first_target, _address(target)
+            )
+
+    start(source, rows, target)
+
+
+def map_to_float16(ptx: str, x: jax.Array) -> jax.Array:
+    """Run `ptx` on each register of `x`, a 16-bit array in WGMMA's layout. From `$1` it makes two float16 in `$0`."""
+    result = plgpu.ShapeDtypeStruct(x.shape, jnp.dtype(jnp.float16), layout=plgpu.Layout.WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)
+    def run(_: mgpu.LaunchContext, x: Fragment) -> Fragment:
+        word, two_halves = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.F16Type.get())
+
+        def convert(register: ir.Value) -> ir.Value:
+            return mgpu.utils.bitcast(compute(ptx, mgpu.utils.bitcast(register, word)), two_halves)
+
+        registers = np.vectorize(convert, [object])(x.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
+
+    return run(x)
+
+
+def bfloat16_from_registers(
+    make: Callable[..., Iterable[Register]],
+    arguments: Sequence[list[jax.Array]],
+    layouts: Sequence[Layout],
+    shape: tuple[int, int],
+) -> jax.Array:
+    """A bfloat16 array in WGMMA's layout, from the registers that `make` yields in turn. Each holds two elements.
+
+    Each of `arguments` is a list of uint32 arrays in one of `layouts`. `make` gets them as lists of `Fragment`s.
+    """
+
+    @plgpu.inline_mgpu(
+        arg_types=tuple([layout] * len(arrays) for layout, arrays in zip(layouts, arguments, strict=True)),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.bfloat16), layout=plgpu.Layout.WGMMA),
+    )
+    def run(_: mgpu.LaunchContext, *fragments: list[Fragment]) -> Fragment:
+        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
+        for i, register in enumerate(make(*fragments)):
+            registers.flat[i] = mgpu.utils.bitcast(register, ir.VectorType.get((2,), ir.BF16Type.get()))
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+    return run(*arguments)
+
+
+def interleaved_registers(fragments: list[Fragment]) -> list[Register]:
+    """A lane's first element of each of `fragments`, then its second of each, and so on."""
+    return [
+        vector.extract(run, [], [i])
+        for runs in zip(*(fragment.registers.flat for fragment in fragments), strict=True)
+        for i in range(ir.VectorType(runs[0].type).shape[0])
+        for run in runs
+    ]
+
+
+def constant(bits: int) -> Register:
+    return mgpu.c(bits, ir.IntegerType.get_signless(32))
+
+
+def compute(ptx: str, *operands: Register) -> Register:
+    """What `ptx` leaves in `$0`, given the operands as `$1`, `$2` and so on."""
+    return mgpu.utils.inline_ptx(ptx, *operands, result_types=operands[0].type)
+
+
+def _as_index(register: ir.Value) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), vector.extract(register, [], [0]))
+
+
+def _address(ref: ir.Value) -> ir.Value:
+    """Where `ref` begins, as PTX takes it. That is 32 bits in shared memory, and otherwise 64."""
+    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
