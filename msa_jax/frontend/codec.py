@@ -3,7 +3,7 @@
 import functools
 import reprlib
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,24 +51,9 @@ class Codec:
         exists = token is not None and self.tokenizer.convert_ids_to_tokens(token) == spelling
         return (*configured, token) if exists and token not in configured else tuple(configured)
 
-    def stream(
-        self,
-        prompt: Sequence[int],
-        stop: Sequence[str] = (),
-        *,
-        skip_special_tokens: bool = True,
-        stop_ids: Collection[int] = (),
-        min_tokens: int = 0,
-    ) -> detokenize.TextStream:
+    def stream(self, prompt: Sequence[int], stop: Sequence[str] = (), **options: Any) -> detokenize.TextStream:
         """Follows the text of one completion of `prompt`. Without a tokenizer, that is empty."""
-        return detokenize.TextStream(
-            self._vocabulary,
-            prompt,
-            stop,
-            skip_special_tokens=skip_special_tokens,
-            stop_ids=stop_ids,
-            min_tokens=min_tokens,
-        )
+        return detokenize.TextStream(self._vocabulary, prompt, stop, **options)
 
     def encode(self, prompt: Any, limit: int, why: str) -> array:
         """The prompt's ids, of which there may be up to `limit`, for the reason `why`."""

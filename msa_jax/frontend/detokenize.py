@@ -43,6 +43,9 @@ class TextStream:
         stop: Strings that end the text. They may hold special tokens, even those that are skipped.
         stop_ids: The tokens that end the completion. A special one among them is never shown.
         min_tokens: A stop string that ends within this many tokens is ordinary text.
+        always_shown: Special tokens, as text, that are not skipped.
+        answer_in: Takes each new piece of text and whether it is the last, and gives the part that belongs to a chat's
+            answer. Only that part is searched for stop strings and given out.
     """
 
     def __init__(
@@ -54,9 +57,14 @@ class TextStream:
         skip_special_tokens: bool = True,
         stop_ids: Collection[int] = (),
         min_tokens: int = 0,
+        always_shown: Collection[str] = (),
+        answer_in: Callable[[str, bool], str] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
+        self._answer_in = answer_in
         self._hidden = vocabulary.special if skip_special_tokens else vocabulary.special.keys() & stop_ids
+        if always_shown:
+            self._hidden = {token for token in self._hidden if vocabulary.special[token] not in always_shown}
         last = list(itertools.islice(filter(self._is_shown, reversed(prompt)), 2 * _CHARACTER_TOKENS))
         self._decoder = _Decoder(vocabulary.decode, last[::-1])
         self._marks = _marks_for({token: vocabulary.special[token] for token in self._hidden}, stop) if stop else {}
@@ -80,11 +88,15 @@ class TextStream:
     def take(self, final: bool = False) -> str:
         """The text since the last call. Until `final`, it keeps back half a character or half a stop string."""
         if final:
-            self._add(self._decoder.flush())
+            self._add(self._decoder.flush(), last=True)
             self._ready.append(self._held)
             self._held = ""
         text = "".join(self._ready)
         self._ready.clear()
+        return self.unmarked(text)
+
+    def unmarked(self, text: str) -> str:
+        """Without the stand-ins for skipped tokens, which `answer_in` may be given."""
         return text.translate(self._unmark) if self._marks else text
 
     def finish(self, tokens: Iterable[int]) -> str:
@@ -101,7 +113,9 @@ class TextStream:
             string = string.replace(self._vocabulary.special[token], mark)
         return string
 
-    def _add(self, new: str) -> None:
+    def _add(self, new: str, last: bool = False) -> None:
+        if self._answer_in and not self._stopped:
+            new = self._answer_in(new, last)
         if not self._stop:
             self._ready.append(new)
         elif not self._stopped:

@@ -16,21 +16,20 @@ import jax
 from msa_jax.checks import naming
 from msa_jax.config import ModelConfig
 from msa_jax.engine.host.params import SamplingParams, checkpoint_params
-from msa_jax.engine.host.request import Embedded, Guide, Request
+from msa_jax.engine.host.request import Embedded, Request
 from msa_jax.engine.host.tape import Tape
-from msa_jax.frontend.chat.calls import opening_of_call
-from msa_jax.frontend.chat.reply import Reply, ReplyFormat, ReplyParser
+from msa_jax.frontend.chat.reply import PLAIN, Reply, ReplyFormat
 from msa_jax.frontend.chat.template import Chat
 from msa_jax.frontend.codec import Codec, Prompt, is_chat
 from msa_jax.frontend.completion import Completion
-from msa_jax.frontend.detokenize import TextStream
 from msa_jax.frontend.penalties import Rules, needs_rules
+from msa_jax.frontend.replies import ReplyStream
 from msa_jax.model.choices import Choices, Forced, from_table, to_table
 from msa_jax.model.forcing import by_sequence
 from msa_jax.vision.tower import VisionTower
 
 if TYPE_CHECKING:
-    from msa_jax.frontend.grammar import Grammars
+    from msa_jax.frontend.grammar.guides import Constraint, Grammars
     from msa_jax.vision.splicing import Splicer
 
 
@@ -58,7 +57,7 @@ class Frontend:
         self._eos_token_ids = codec.eos_token_ids(config.eos_token_ids)
         self._shared_namespace = b""
         self._sent: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
-        self._parsers: weakref.WeakKeyDictionary[Request, ReplyParser] = weakref.WeakKeyDictionary()
+        self._forms: weakref.WeakKeyDictionary[Request, ReplyFormat] = weakref.WeakKeyDictionary()
 
     def default_params(self) -> SamplingParams:
         return checkpoint_params(self._generation_config)
@@ -82,7 +81,9 @@ class Frontend:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(64))
         namespace = self._namespace()
         requests = []
-        for sample, guide in enumerate(self._guides(params, form)):
+        form = dataclasses.replace(form, verbatim=bool(params.structured_outputs), split=isinstance(prompt, Chat))
+        constraint = self._constraint(params, form)
+        for sample in range(params.n):
             request = Request(
                 tokens,
                 params,
@@ -93,22 +94,20 @@ class Frontend:
                 max_tokens=0 if score_only else None,
                 # The likeliest token tells whether the prompt's own was that.
                 prompt_logprobs=None if params.prompt_logprobs is None else max(params.prompt_logprobs, 1),
-                guide=guide,
+                guide=constraint and self.grammars.guide(constraint),
                 embedded=embedded,
             )
             if needs_rules(params):
                 request.rules = Rules(params, request.stop_ids, self.config.vocab_size)
-            if form and isinstance(prompt, Chat):
-                verbatim = params.structured_outputs is not None
-                self._parsers[request] = ReplyParser(dataclasses.replace(form, verbatim=verbatim))
-            if stream or params.stop:
-                request.text = self._text(request)
+            self._forms[request] = form
+            if stream or params.stop or params.structured_outputs:
+                request.text = ReplyStream(self.codec, request, form, constraint)
             requests.append(request)
         return requests
 
     @functools.cached_property
     def grammars(self) -> "Grammars":
-        from msa_jax.frontend.grammar import Grammars  # Plain generation does without llguidance.
+        from msa_jax.frontend.grammar.guides import Grammars  # Plain generation does without llguidance.
 
         if not getattr(self.codec.tokenizer, "is_fast", False):
             raise ValueError("structured output, and log-probabilities in OpenAI's format, need a fast tokenizer")
@@ -144,18 +143,18 @@ class Frontend:
 
     def completion(self, request: Request, prompt_index: int = 0) -> Completion:
         """All that a finished request has produced. It is asked for once, and not after a piece."""
-        text = self._text(request).finish(request.tokens[request.prompt_len :])
-        return self._part(request, prompt_index, 0, text)
+        return self._part(request, prompt_index, 0, self._reply(request, self._forms.get(request, PLAIN)))
 
     def unparsed_text(self, request: Request) -> str | None:
         """The text that a finished request would have if its reply were not parsed. None if it is not."""
-        if request not in self._parsers:
+        form = self._forms[request]
+        if not (form.split and form.think_tags):
             return None
-        return self._text(request, parsed=False).finish(request.tokens[request.prompt_len :])
+        return self._reply(request, dataclasses.replace(form, split=False)).text
 
     def piece(self, request: Request, prompt_index: int = 0) -> Completion:
         """What the request has produced since its last piece. No step may run meanwhile."""
-        assert isinstance(request.text, TextStream)
+        assert isinstance(request.text, ReplyStream)
         skip = self._sent.get(request, 0)
         self._sent[request] = len(request.tokens) - request.prompt_len
         return self._part(request, prompt_index, skip, request.text.take(final=bool(request.finish_reason)))
@@ -170,52 +169,50 @@ class Frontend:
 
     def _encode(
         self, prompt: Prompt | Chat, score_only: bool, image_folder: Path | None
-    ) -> tuple[Sequence[int], ReplyFormat | None, list[Embedded]]:
+    ) -> tuple[Sequence[int], ReplyFormat, list[Embedded]]:
         if score_only:
             limit, why = self.max_len, f"set by {self._limit}"
         else:
             limit, why = self.max_len - 1, f"as {self._limit} must hold a new token too"
         if not (isinstance(prompt, Chat) or is_chat(prompt)):
-            return self.codec.encode(prompt, limit, why), None, []
+            return self.codec.encode(prompt, limit, why), PLAIN, []
         chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
         ids, form, images = self.codec.encode_chat(chat, limit, why, takes_images=self._tower is not None)
         ids, placed = self._splicer.splice(ids, images, image_folder, limit, why) if images else (ids, [])
         return ids, form, [Embedded(start, vectors, vectors.key) for start, vectors in placed]
 
-    def _guides(self, params: SamplingParams, form: ReplyFormat | None) -> Sequence[Guide | None]:
-        """One for each sample."""
-        if form and form.must_call:
-            if params.structured_outputs or params.allowed_token_ids:
-                raise ValueError("a required tool call does not go with structured_outputs or allowed_token_ids")
-            return self.grammars.opening_guides(map(opening_of_call, form.must_call), form.start, params.n)
-        if params.structured_outputs:
-            return self.grammars.guides(params.structured_outputs, form.start if form else "answer", params.n)
-        return [None] * params.n
+    def _constraint(self, params: SamplingParams, form: ReplyFormat) -> "Constraint | None":
+        if form.must_call and params.allowed_token_ids:
+            raise ValueError("a required tool call does not go with allowed_token_ids")
+        if form.calls_are_text and params.structured_outputs:
+            raise ValueError(
+                "structured_outputs would keep this model from calling its tools, as it does not write calls in M3's "
+                'format; leave out one of them, or set tool_choice to "none"'
+            )
+        if not (form.must_call or params.structured_outputs):
+            return None
+        return self.grammars.constraint(params.structured_outputs, form)
 
-    def _text(self, request: Request, parsed: bool = True) -> TextStream:
-        params = request.params
-        return self.codec.stream(
-            request.tokens[: request.prompt_len],
-            params.stop,
-            # Some of M3's special tokens, such as <filename>, also serve as tags in its tool calls.
-            skip_special_tokens=params.skip_special_tokens and not (parsed and request in self._parsers),
-            stop_ids=request.stop_ids,
-            min_tokens=params.min_tokens,
-        )
+    def _reply(self, request: Request, form: ReplyFormat) -> Reply:
+        """All of a finished request's reply. Most are not decoded before."""
+        if isinstance(request.text, ReplyStream) and form is self._forms[request]:
+            return request.text.take(final=True)
+        stream = ReplyStream(self.codec, request, form, None)
+        for token in request.tokens[request.prompt_len :]:
+            stream.push(token)
+        return stream.take(final=True)
 
     def _namespace(self) -> bytes:
         """Without prefix caching, the samples of one prompt still share its pages."""
         return self._shared_namespace if self._prefix_caching else uuid.uuid4().bytes
 
-    def _part(self, request: Request, prompt_index: int, skip: int, text: str) -> Completion:
+    def _part(self, request: Request, prompt_index: int, skip: int, reply: Reply) -> Completion:
         """The request's results, less its first `skip` tokens."""
         wanted = request.params.logprobs is not None
         choices: Any = None
         if request.tape and request.tape.recording:
             start = request.prompt_len + skip - 1 if skip else 0
             choices = from_table(request.tape.read(start, len(request.tokens) - 1), self.config)
-        parser = self._parsers.get(request)
-        reply = parser.feed(text, last=bool(request.finish_reason)) if parser else Reply(text, "", [])
         return Completion(
             request.tokens[request.prompt_len + skip :].tolist(),
             reply.text,

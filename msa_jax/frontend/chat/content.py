@@ -1,7 +1,7 @@
 """A message's content: a string, or parts of text and images in OpenAI's, vLLM's or Transformers' spelling."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msa_jax.checks import invalid
@@ -26,12 +26,16 @@ def checked_content(name: str, content: Any) -> Content:
         return content
     if not isinstance(content, list | tuple):
         raise invalid(f"{name}'s content", content, "a string or a list of parts")
-    parts: list[Any] = [_part(f"part {index} of {name}", part) for index, part in enumerate(content)]
-    joined: list[Any] = []
+    return joined([_part(f"part {index} of {name}", part) for index, part in enumerate(content)])
+
+
+def joined(contents: Sequence[Content | ImagePart]) -> Content:
+    parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
+    result: list[Any] = []
     for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
-        run = list(group)
-        joined += ["".join(run)] if is_text else run
-    return joined if images_in(joined) else "".join(joined)
+        run: list[Any] = list(group)
+        result += ["".join(run)] if is_text else run
+    return result if images_in(result) else "".join(result)
 
 
 def images_in(content: Content) -> list[ImagePart]:

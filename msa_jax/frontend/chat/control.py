@@ -14,15 +14,20 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+_FIELDS = frozenset({"role", "content", "type", "function", "name", "arguments", "description", "parameters"})
+"""Templates look these up, so they stay as they are."""
+_CORE = re.compile(r"[^\W_](?:.*[^\W_])?", re.DOTALL)
+"""From the first letter or digit to the last."""
+
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: str) -> None:
-        """They are the special tokens, and the other added ones that `template` holds."""
+    def __init__(self, tokenizer: Any, template: str, is_m3: bool) -> None:
+        """They are the special tokens, M3's markers, and the other added tokens that `template` holds."""
         self._tokenizer = tokenizer
         self._ids = {
             token.content: index
             for index, token in tokenizer.added_tokens_decoder.items()
-            if token.content.strip() and (token.special or token.content in template)
+            if token.content.strip() and (token.special or token.content in template or token.content[:3] == "]<]")
         }
         self._secret = f"{secrets.randbits(96):030d}"
         """Digits pass unchanged through whatever a template does to a string."""
@@ -30,9 +35,12 @@ class ControlTokens:
         tokens = sorted(self._ids, key=len, reverse=True)
         either = "|".join(map(re.escape, tokens)) or "(?!)"
         self._token = re.compile(f"({either})")
-        self._longest = max(map(len, tokens), default=0)
-        self._beginnings = {token[:cut] for token in tokens for cut in range(1, len(token))}
-        self._endings = {token[cut:] for token in tokens for cut in range(1, len(token))}
+        self._beginnings = _by_character({token[:cut] for token in tokens for cut in range(1, len(token))}, -1)
+        self._endings = _by_character({token[cut:] for token in tokens for cut in range(1, len(token))}, 0)
+        # M3 itself writes the special token <filename> to open an argument of that name. It must read back the same.
+        named = tokenizer.special_tokens_map.values()
+        tags = [t for t in tokens if is_m3 and re.fullmatch(r"<\w+>", t) and t not in template and t not in named]
+        self._middles = {middle for token in set(tokens).difference(tags) for middle in _middles(token)} - _FIELDS
 
     def hide(self, value: Any) -> Any:
         """`value`, which is JSON, with no control token left in its strings."""
@@ -48,12 +56,15 @@ class ControlTokens:
             places.add(found.start())
             at = found.start() + 1  # Tokens may overlap.
         # What the template puts beside the string could complete a token, also after trimming the string.
-        for end in (len(value), len(value.rstrip())):
-            if any(value[at:end] in self._beginnings for at in range(max(end - self._longest, 0), end)):
+        for end in {len(value), len(value.rstrip())}:
+            if value.endswith(self._beginnings.get(value[end - 1 : end], ()), 0, end):
                 places.add(end - 1)
-        for start in (0, len(value) - len(value.lstrip())):
-            if any(value[start : start + size] in self._endings for size in range(1, self._longest)):
+        for start in {0, len(value) - len(value.lstrip())}:
+            if value.startswith(self._endings.get(value[start : start + 1], ()), start):
                 places.add(start)
+        # So could what it puts on both sides, as M3's does with an argument's key.
+        if value.strip() in self._middles:
+            places.add(len(value) - len(value.lstrip()))
         return self._without(value, sorted(places))
 
     def tokenize(self, rendered: str, tokenize: Callable[[str], Sequence[int]]) -> Sequence[int]:
@@ -91,3 +102,15 @@ class ControlTokens:
                 token["content"] = self._alias(token["content"])
         twin = Tokenizer.from_str(json.dumps(description))
         return twin, {twin.token_to_id(token["content"]): token["id"] for token in added}
+
+
+def _by_character(strings: set[str], place: int) -> dict[str, tuple[str, ...]]:
+    characters = {string[place] for string in strings}
+    return {character: tuple(string for string in strings if string[place] == character) for character in characters}
+
+
+def _middles(token: str) -> list[str]:
+    """What is left of a token without some of its brackets: "/a" and "a" of "</a>"."""
+    if not (core := _CORE.search(token)):
+        return []
+    return [token[start:end] for start in range(1, core.start() + 1) for end in range(core.end(), len(token))]

@@ -4,23 +4,29 @@ import dataclasses
 import enum
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msa_jax.checks import checked_items, invalid
-from msa_jax.frontend.chat.content import checked_content, images_in
+from msa_jax.frontend.chat.content import checked_content, images_in, joined
 
 MAX_DEPTH = 64
-_CHECKED_KEYS = ("role", "reasoning", "reasoning_content", "tool_calls")
+MAX_TOOL_VALUES = 100_000
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details")
+_CHECKED_KEYS = ("role", "tool_calls", *_REASONING_KEYS)
 
 type Message = dict[str, Any]
 
 
-def plain(name: str, value: Any, depth: int = 0, *, strict: bool = True) -> Any:
+def plain(
+    name: str, value: Any, depth: int = 0, *, strict: bool = True, tool_values: Iterator[int] | None = None
+) -> Any:
     """A copy of `value` in JSON's types. A client's reply objects and `ToolCall`s become dicts.
 
-    What JSON lacks is an error if `strict`, and otherwise becomes its text.
+    What JSON lacks is an error if `strict`, and otherwise becomes its text. `tool_values` counts towards their limit.
     """
+    if tool_values and next(tool_values) > MAX_TOOL_VALUES:
+        raise ValueError(f"the tools hold more than {MAX_TOOL_VALUES} JSON values")
     if depth > MAX_DEPTH:
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, type):
@@ -34,9 +40,12 @@ def plain(name: str, value: Any, depth: int = 0, *, strict: bool = True) -> Any:
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): plain(name, item, depth + 1, strict=strict) for key, item in value.items()}
+        return {
+            str(key): plain(name, item, depth + 1, strict=strict, tool_values=tool_values)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [plain(name, item, depth + 1, strict=strict) for item in value]
+        return [plain(name, item, depth + 1, strict=strict, tool_values=tool_values) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
     if strict:
@@ -45,7 +54,10 @@ def plain(name: str, value: Any, depth: int = 0, *, strict: bool = True) -> Any:
 
 
 def checked_messages(messages: Any) -> list[Message]:
-    """Each has a `Content` as `content`, any reasoning as `reasoning_content`, and dicts as its calls' arguments."""
+    """Each has a `Content` as `content`, any reasoning as `reasoning_content`, and dicts as its calls' arguments.
+
+    `reasoning_content` is empty where the caller says that there was none, and missing where the caller says nothing.
+    """
     items = checked_items("messages", messages, "messages")
     if not items:
         raise ValueError("messages is empty; a chat needs at least 1")
@@ -55,9 +67,10 @@ def checked_messages(messages: Any) -> list[Message]:
 def checked_tools(tools: Any) -> list[dict[str, Any]]:
     """Each is `{"type": "function", "function": {...}}`, which a bare function is wrapped in."""
     checked = []
+    count = itertools.count(1)
     for index, tool in enumerate(() if tools is None else checked_items("tools", tools, "tools")):
         name = f"tool {index}"
-        function = _function(name, plain(name, tool))
+        function = _function(name, plain(name, tool, tool_values=count))
         if not isinstance(function.get("parameters") or {}, dict):
             raise invalid(f"{name}'s parameters", function["parameters"], "a JSON schema")
         checked.append({"type": "function", "function": function})
@@ -78,19 +91,6 @@ def required_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[str, 
     return tuple(names)
 
 
-def results_in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """M3's template shows no ids, so that order alone pairs a result with its call."""
-    ordered: list[Message] = []
-    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(group)
-        if are_results and ordered:
-            places = {str(call["id"]): at for at, call in enumerate(ordered[-1].get("tool_calls", [])) if "id" in call}
-            if all(str(result.get("tool_call_id")) in places for result in run):
-                run.sort(key=lambda result: places[str(result["tool_call_id"])])
-        ordered += run
-    return ordered
-
-
 def _message(name: str, given: Any) -> Message:
     if isinstance(given, Mapping):
         # The content may hold images, and the caller's own keys anything, such as a time.
@@ -106,22 +106,45 @@ def _message(name: str, given: Any) -> Message:
     if "function_call" in message:
         raise ValueError(f"{name} has function_call, which tool_calls has replaced")
 
-    spellings = [message.pop(key, None) for key in ("reasoning_content", "reasoning")]
-    if reasoning := spellings[0] or spellings[1]:
-        if not isinstance(reasoning, str):
-            raise invalid(f"{name}'s reasoning", reasoning, "a string")
+    if "audio" in message:
+        raise ValueError(f"{name} has audio, which is not supported")
+    if reasoning := _reasoning(name, [message.pop(key) for key in _REASONING_KEYS if key in message]):
+        if message["role"] != "assistant":
+            raise ValueError(f"{name} has reasoning, which only an assistant's message can")
         message["reasoning_content"] = reasoning
+    elif message["role"] == "assistant" and any(key in fields for key in _REASONING_KEYS):
+        message["reasoning_content"] = ""
+    refusal = message.pop("refusal", "")
     if calls := message.pop("tool_calls", None):
         calls = checked_items(f"{name}'s tool_calls", calls, "calls")
         message["tool_calls"] = [_call(f"{name}, call {index}", call) for index, call in enumerate(calls)]
 
     may_be_null = message["role"] in ("assistant", "tool") and "content" in fields
-    if "content" not in message and not (calls or reasoning or may_be_null):
+    if "content" not in message and not (calls or reasoning or refusal or may_be_null):
         raise invalid(name, given, 'an object with a "role" string and "content"')
     message["content"] = checked_content(name, message.get("content", ""))
+    if refusal:
+        parts = [message["content"], "\n\n"] if message["content"] else []
+        message["content"] = joined([*parts, checked_content(name, refusal)])
     if message["role"] == "assistant" and images_in(message["content"]):
         raise ValueError(f"{name} is the assistant's, and cannot hold an image")
     return message
+
+
+def _reasoning(name: str, spellings: list[Any]) -> str:
+    """Clients send it under one key or several. MiniMax's own service gives a list of objects with a `text`."""
+    texts = set()
+    for given in filter(None, spellings):
+        parts = (
+            [part.get("text") if isinstance(part, dict) else None for part in given] if type(given) is list else [given]
+        )
+        if not all(isinstance(part, str) for part in parts):
+            raise invalid(f"{name}'s reasoning", given, "a string")
+        texts.add("".join(parts))
+    longest = max(texts, key=len, default="")
+    if any(text not in longest for text in texts):
+        raise ValueError(f"{name} has different reasoning under two keys")
+    return longest
 
 
 def _call(name: str, call: Any) -> dict[str, Any]:

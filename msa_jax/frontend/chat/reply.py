@@ -1,4 +1,4 @@
-"""Splits what M3 writes into reasoning, answer and tool calls, in one pass, however the text is cut into pieces.
+"""Splits what a model writes into reasoning, answer and tool calls, in one pass, however the text is cut into pieces.
 
 Tags are matched as text, since the model sometimes spells one with several tokens.
 """
@@ -7,29 +7,58 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from msa_jax.frontend.chat.calls import BLOCK, NS, Block, ToolCall
+from msa_jax.frontend.schemas.normal import Schema
+from msa_jax.frontend.schemas.validation import Budget
 
-THINK = "<mm:think>"
-END_THINK = "</mm:think>"
+
+class ThinkTags(NamedTuple):
+    opening: str
+    closing: str
+
+
+M3_TAGS = ThinkTags("<mm:think>", "</mm:think>")
+COMMON_TAGS = ThinkTags("<think>", "</think>")
 
 type Start = Literal["undecided", "reasoning", "answer"]
 """Where the prompt leaves off. After "undecided" the model chooses whether to reason."""
 
+_BLANKS = re.compile(r"\s{0,16}")
+_NEWLINES = re.compile(r"\n{0,16}")
+_BLOCK_WITHOUT_NS = BLOCK.removeprefix(NS) + "\n" + NS
+
 
 @dataclasses.dataclass(frozen=True)
 class ReplyFormat:
-    """What the prompt says about the reply to come."""
+    """What the request says about the reply to come."""
 
     start: Start
-    schemas: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    schemas: Mapping[str, Schema] = dataclasses.field(default_factory=dict)
     """Each tool's parameters, by its name."""
     find_calls: bool = True
-    must_call: tuple[str, ...] = ()
-    """If there are any, the answer must open with a call of one of these tools."""
+    must_call: bool = False
+    """Whether the answer must open with a call."""
+    only_tools: tuple[str, ...] | None = None
+    """If given, a call of any other tool is dropped."""
+    calls_are_text: bool = False
+    """Whether the model may call tools in a format of its own, which is not read."""
+    think_tags: ThinkTags | None = M3_TAGS
+    continued: bool = False
+    """Whether the prompt holds the beginning of the reasoning or the answer, so that no tag is expected first."""
     verbatim: bool = False
     """Whether the answer follows a grammar, so that what looks like a tag in it is text."""
+    split: bool = True
+    """If not, the reasoning keeps its tags and calls stay in the answer, so that the two join up to the whole text."""
+
+    @property
+    def callable_tools(self) -> tuple[str, ...]:
+        """The tools that a grammar lets the model call."""
+        return () if not self.find_calls else tuple(self.schemas) if self.only_tools is None else self.only_tools
+
+
+PLAIN = ReplyFormat("answer", find_calls=False, think_tags=None)
 
 
 class Reply(NamedTuple):
@@ -38,15 +67,14 @@ class Reply(NamedTuple):
     tool_calls: list[ToolCall]
 
 
-class _State(NamedTuple):
-    take_text: Callable[[str], None]
-    markers: dict[str, Callable[[], None]]
-    """What to do at each marker that counts in this state."""
+type _Actions = dict[str, Callable[[], None]]
+"""What to do at each marker."""
 
 
 class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
+        self._finds_calls = form.find_calls and form.split
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
@@ -55,13 +83,21 @@ class ReplyParser:
         self._pending: list[str] = []
         """A segment of a block of calls, or such a block inside reasoning that has not been closed."""
         self._block: Block | None = None
-        self._num_calls_taken = 0
-        self._may_reason = not (form.verbatim and form.start == "answer")
-        self._at_start = self._may_reason and form.start != "reasoning"
+        self._budget = Budget()
+        self._trims = False
+        """Whether newlines that come next only set the answer off from the reasoning."""
+
+        # The state: where text goes, the markers that count anywhere, and those that count only before any text.
+        self._take_text: Callable[[str], None]
+        self._markers: _Actions
+        self._leading: _Actions
+        tags = form.think_tags
         if form.start == "reasoning":
             self._begin_reasoning()
         else:
             self._begin_answer()
+            if tags and not form.continued and (form.start == "undecided" or not form.verbatim):
+                self._leading |= {tags.opening: self._open_reasoning, tags.closing: self._close_reasoning}
 
     def feed(self, text: str, last: bool = False) -> Reply:
         """What `text` settles. The results join up to the same reply wherever the pieces are cut."""
@@ -78,68 +114,108 @@ class ReplyParser:
             taken.clear()
         return reply
 
+    def expect_text(self) -> None:
+        """Says that what comes next opens no reasoning and no call, whatever it spells."""
+        if not self._held:
+            self._leading = {}
+
     def _scan(self, text: str, last: bool) -> None:
-        if self._at_start:
-            if not last and any(tag.startswith(text) for tag in (THINK, END_THINK)):
-                self._held = text
-                return
-            self._at_start = False
-            if self._form.verbatim and not text.startswith(THINK):
-                self._may_reason = False
-                self._begin_answer()
-            text = text.removeprefix(END_THINK)
         at = 0
-        while found := _any_of(*self._state.markers).search(text, at):
-            self._state.take_text(text[at : found.start()])
+        while True:
+            if self._leading:
+                start = at if self._form.verbatim else _end_of(_BLANKS, text, at)
+                if marker := next((marker for marker in self._leading if text.startswith(marker, start)), None):
+                    self._keep_tag(text[at:start])
+                    at = start + len(marker)
+                    self._leading[marker]()
+                    continue
+                if not last and any(marker.startswith(text[start : start + len(marker)]) for marker in self._leading):
+                    self._held = text[at:]
+                    return
+                self._leading = {}
+                at = _end_of(_NEWLINES, text, at) if self._trims else at
+            if not (found := _any_of(*self._markers).search(text, at)):
+                break
+            self._take_text(text[at : found.start()])
             at = found.end()
-            self._state.markers[found[0]]()
-            if found[0] == NS and self._block is None:
-                at = found.start()  # The block has ended, and this NS may open the next.
-        end = len(text) if last else _unfinished_marker(text, at, *self._state.markers)
-        self._state.take_text(text[at:end])
+            in_block = self._block is not None
+            self._markers[found[0]]()
+            if (in_block and self._block is None) or found[0] == _BLOCK_WITHOUT_NS:
+                at -= len(NS)  # It belongs to what comes next.
+        end = len(text) if last else _unfinished_marker(text, at, *self._markers)
+        self._take_text(text[at:end])
         self._held = text[end:]
 
-    def _begin_answer(self) -> None:
-        self._pending = []
-        markers = {THINK: self._begin_reasoning} if self._may_reason else {}
-        if self._form.find_calls and not self._form.verbatim:
-            markers[BLOCK] = self._begin_block
-        self._state = _State(self._text.append, markers)
+    def _keep_tag(self, text: str) -> None:
+        if not self._form.split:
+            self._reasoning.append(text)
+
+    def _open_reasoning(self) -> None:
+        assert self._form.think_tags is not None
+        self._keep_tag(self._form.think_tags.opening)
+        self._begin_reasoning()
 
     def _begin_reasoning(self) -> None:
-        self._may_reason = False
-        markers = {END_THINK: self._begin_answer}
-        if self._form.find_calls and not self._form.verbatim:
-            markers[BLOCK] = self._doubt_block
-        self._state = _State(self._reasoning.append, markers)
+        tags = self._form.think_tags
+        assert tags is not None
+        self._take_text, self._markers = self._reasoning.append, {tags.closing: self._close_reasoning}
+        if self._finds_calls and not self._form.verbatim:
+            self._markers[BLOCK] = self._doubt_block
+        # The model may repeat the tag with which the prompt ends.
+        self._leading = {} if self._form.continued else {tags.opening: self._open_reasoning}
 
     def _doubt_block(self) -> None:
         """A block inside reasoning is mere prose if the closing tag follows, so it waits until that is known."""
-
-        def as_prose() -> None:
-            self._reasoning += self._pending
-            self._begin_answer()
-
         self._pending = [BLOCK]
-        self._state = _State(self._pending.append, {END_THINK: as_prose})
+        self._take_text = self._pending.append
+        del self._markers[BLOCK]
 
-    def _begin_block(self) -> None:
-        self._may_reason = False
-        self._block = Block(self._form.schemas)
-        self._num_calls_taken = 0
-        self._state = _State(self._pending.append, {NS: self._end_segment})
+    def _close_reasoning(self) -> None:
+        tags = self._form.think_tags
+        assert tags is not None
+        self._reasoning += self._pending
+        self._keep_tag(tags.closing)
+        self._begin_answer()
+        if not self._form.verbatim:
+            self._leading[tags.closing] = self._close_reasoning
+            self._trims = tags == COMMON_TAGS
+
+    def _begin_answer(self, after_malformed_block: bool = False) -> None:
+        self._pending, self._take_text, self._markers, self._leading = [], self._text.append, {}, {}
+        if not self._finds_calls:
+            return
+        if self._form.verbatim:
+            self._leading = {BLOCK: lambda: self._begin_block(BLOCK)} if self._form.callable_tools else {}
+        elif after_malformed_block or not self._form.schemas:
+            # The rest of a malformed block must not pass for calls that only lack their block's opening tag.
+            self._markers = {BLOCK: lambda: self._begin_block(BLOCK)}
+        else:
+            self._markers = {
+                NS: lambda: self._begin_block(NS),
+                _BLOCK_WITHOUT_NS: lambda: self._begin_block(_BLOCK_WITHOUT_NS.removesuffix(NS)),
+            }
+
+    def _begin_block(self, opening: str) -> None:
+        self._block = Block(self._form.schemas, self._budget)
+        self._pending = [opening]
+        self._take_text, self._markers, self._leading = self._pending.append, {NS: self._end_segment}, {}
 
     def _end_segment(self, last: bool = False) -> None:
-        block = self._block
+        block, only = self._block, self._form.only_tools
         assert block is not None
-        block.read("".join(self._pending))
+        calls = block.read("".join(self._pending), last)
+        self._calls += [call for call in calls if only is None or call.name in only]
         self._pending[:] = [NS]
-        self._calls += block.calls[self._num_calls_taken :]
-        self._num_calls_taken = len(block.calls)
         if block.ended or last:
             self._text.append(block.leftover())
             self._block = None
-            self._begin_answer()
+            self._begin_answer(after_malformed_block=block.malformed)
+
+
+def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
+    found = pattern.match(text, at)
+    assert found is not None
+    return found.end()
 
 
 @functools.cache
@@ -155,6 +231,6 @@ def _beginnings(*markers: str) -> re.Pattern[str]:
 
 def _unfinished_marker(text: str, at: int, *markers: str) -> int:
     """Where the longest ending of `text[at:]` that could become a marker begins."""
-    found = _beginnings(*markers).search(text, max(at, len(text) - len(BLOCK)))
+    found = _beginnings(*markers).search(text, max(at, len(text) - max(map(len, markers), default=0)))
     assert found is not None
     return found.start()

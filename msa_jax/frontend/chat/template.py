@@ -1,6 +1,7 @@
 """From a chat to token ids, by the checkpoint's own template."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -9,22 +10,23 @@ from typing import Any, NamedTuple
 import jinja2
 
 from msa_jax.checks import checked_bool, checked_choice, invalid
-from msa_jax.frontend.chat.calls import NS
+from msa_jax.frontend.chat.calls import NS, check_writable
 from msa_jax.frontend.chat.content import ImagePart, for_template, images_in, num_characters
 from msa_jax.frontend.chat.control import ControlTokens
-from msa_jax.frontend.chat.messages import (
-    Message,
-    checked_messages,
-    checked_tools,
-    plain,
-    required_tools,
+from msa_jax.frontend.chat.history import (
+    joined_instructions,
+    leading_instructions,
     results_in_order_of_calls,
+    with_name_in_content,
 )
-from msa_jax.frontend.chat.reply import END_THINK, THINK, ReplyFormat, Start
+from msa_jax.frontend.chat.messages import Message, checked_messages, checked_tools, plain, required_tools
+from msa_jax.frontend.chat.reply import COMMON_TAGS, M3_TAGS, PLAIN, ReplyFormat, Start
+from msa_jax.frontend.schemas.normal import tool_schemas
 
 _ROLES = ("system", "user", "assistant", "tool")
 _THINKING_MODES = ("adaptive", "enabled", "disabled")
 _PROBE = re.compile(r"7391604825(\d+)5284061937")
+_QUESTION = {"role": "user", "content": "?"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +43,7 @@ class Chat:
 
 class Encoded(NamedTuple):
     ids: Any
-    form: ReplyFormat | None = None
-    """The format of the reply, unless that is plain text."""
+    form: ReplyFormat = PLAIN
     images: Sequence[ImagePart] = ()
     """In the order of their placeholders in `ids`."""
 
@@ -62,9 +63,10 @@ class Template:
             raise ValueError("it is a chat, and this model has no chat template; use text or token ids")
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template)
-        self._control = ControlTokens(tokenizer, self.source)
-        self._is_m3 = NS in self.source or END_THINK in self.source
-        self._think_tags = (THINK, END_THINK) if self._is_m3 else ("<think>", "</think>")
+        self._is_m3 = NS in self.source or M3_TAGS.closing in self.source
+        self._control = ControlTokens(tokenizer, self.source, self._is_m3)
+        self._think_tags = M3_TAGS if self._is_m3 else COMMON_TAGS
+        self._reasons = self._is_m3 or any(tag in self.source for tag in COMMON_TAGS)
 
     def encode(
         self,
@@ -79,30 +81,56 @@ class Template:
         if not takes_images and any(images_in(message["content"]) for message in messages):
             raise ValueError("it has an image, and no vision tower is loaded; give LLM vision=True, or msa --vision")
         tools = checked_tools(chat.tools)
-        must_call = required_tools(chat.tool_choice, tools)
-        if must_call and not self._is_m3:
-            raise ValueError("tool_choice can require a call only of a model that writes calls in M3's format")
+        form = self._format_of_calls(tools, chat.tool_choice)
         variables = self._variables(chat.chat_template_kwargs)
-        continued = None
+        continued: Start | None = None
+        field = None
         if checked_bool("continue_final_message", chat.continue_final_message):
-            continued = self._field_to_continue(messages[-1])
-        self._check_nothing_is_dropped(messages, tools, variables)
-        if self._is_m3:
-            messages = results_in_order_of_calls(messages)
+            field, continued = self._place_to_continue(messages[-1])
+        messages = self._arranged(messages, tools, variables)
 
         if checked_bool("allow_special_tokens", chat.allow_special_tokens):
-            rendered = self._render(messages, tools, variables, continued)
+            rendered = self._render(messages, tools, variables, field)
             ids = tokenize(rendered)
         else:
             hide = self._control.hide
-            rendered = self._render(list(map(self._hidden, messages)), hide(tools), hide(variables), continued)
+            rendered = self._render(list(map(self._hidden, messages)), hide(tools), hide(variables), field)
             ids = self._control.tokenize(rendered, tokenize)
         images = [image for message in messages for image in images_in(message["content"])]
-        if not self._is_m3:
-            return Encoded(ids, None, images)
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-        form = ReplyFormat(_start_of_reply(rendered, continued), schemas, chat.tool_choice != "none", must_call)
+        if self._reasons:
+            start = continued or self._start_of_reply(rendered)
+            is_begun = field is not None and bool(messages[-1][field])
+            form = dataclasses.replace(form, start=start, think_tags=self._think_tags, continued=is_begun)
         return Encoded(ids, form, images)
+
+    def _format_of_calls(self, tools: list[dict[str, Any]], tool_choice: Any) -> ReplyFormat:
+        required = required_tools(tool_choice, tools)
+        if required and not self._is_m3:
+            raise ValueError("tool_choice can require a call only of a model that writes calls in M3's format")
+        if not self._is_m3:
+            return dataclasses.replace(PLAIN, calls_are_text=bool(tools) and tool_choice != "none")
+        names = [tool["function"]["name"] for tool in tools]
+        for index, name in enumerate(names):
+            check_writable(f"tool {index}", name)
+        schemas = dict(zip(names, tool_schemas([tool["function"].get("parameters") for tool in tools]), strict=True))
+        return ReplyFormat("answer", schemas, tool_choice != "none", bool(required), required or None)
+
+    def _arranged(self, messages: list[Message], tools: list[Any], variables: dict[str, Any]) -> list[Message]:
+        """The messages as the template must get them to show all that they hold."""
+        for index, message in enumerate(messages):
+            if message.get("reasoning_content") and not (self._reasons or re.search("reasoning|thinking", self.source)):
+                raise ValueError(f"the model's chat template would drop the reasoning of message {index}")
+            for call in message.get("tool_calls", ()) if self._is_m3 else ():
+                check_writable(f"a call of message {index}", **call["function"])
+        if any("name" in message for message in messages) and not self._shows_names:
+            messages = list(map(with_name_in_content, messages))
+        ordered = results_in_order_of_calls(messages, needs_calls=self._is_m3)
+        leading = leading_instructions(messages)
+        if len(leading) > 1 and not any("tool_calls" in each for each in leading) and not self._shows(leading):
+            ordered[: len(leading)] = joined_instructions(leading)
+        if place := self._dropped(ordered, tools, variables, first_index=len(messages) - len(ordered)):
+            raise ValueError(f"the model's chat template would drop {place}")
+        return ordered
 
     def _with_known_role(self, index: int, message: Message) -> Message:
         role = message["role"]
@@ -125,14 +153,23 @@ class Template:
             checked_choice("thinking_mode", variables["thinking_mode"], _THINKING_MODES)
         return variables
 
-    def _field_to_continue(self, final: Message) -> str:
-        """M3's reasoning is moved out of the content, of which the template would otherwise change the spacing."""
+    def _place_to_continue(self, final: Message) -> tuple[str, Start]:
+        """The field of `final` that the model goes on with, and whether that is reasoning or the answer."""
         if final.get("tool_calls") or images_in(final["content"]):
             raise ValueError("continue_final_message cannot continue a message that has tool_calls or an image")
-        if self._is_m3 and (parts := self._unparsed(final)):
-            final.update(content=parts.answer, reasoning_content=parts.reasoning)
-            return "content" if parts.closing else "reasoning_content"
-        return "content"
+        if not (self._reasons and (parts := self._unparsed(final))):
+            is_cut_off = final.get("reasoning_content") and not final["content"]
+            return ("reasoning_content", "reasoning") if is_cut_off else ("content", "answer")
+        if "reasoning_content" not in self.source:
+            return "content", "answer" if parts.closing else "reasoning"
+        # Left in the content, the reasoning would have its spacing changed by the template.
+        final.update(content=parts.answer, reasoning_content=parts.reasoning)
+        return ("content", "answer") if parts.closing else ("reasoning_content", "reasoning")
+
+    def _start_of_reply(self, rendered: str) -> Start:
+        """Only the prompt's very end tells, since M3's instructions hold both tags."""
+        end, tags = rendered.rstrip(), self._think_tags
+        return "reasoning" if end.endswith(tags.opening) else "answer" if end.endswith(tags.closing) else "undecided"
 
     def _hidden(self, message: Message) -> Message:
         hide = self._control.hide
@@ -143,43 +180,57 @@ class Template:
         return hidden
 
     def _unparsed(self, message: Message) -> _Unparsed | None:
-        if message["role"] != "assistant" or "reasoning_content" in message:
+        if message["role"] != "assistant" or message.get("reasoning_content"):
             return None
         start, end = self._think_tags
         head, closing, answer = message["content"].partition(end)
         opening = head[: head.index(start) + len(start)] if head.lstrip().startswith(start) else ""
-        return _Unparsed(opening, head.removeprefix(opening), closing, answer) if opening or closing else None
+        # In a message that says it has no reasoning, a lone closing tag is one that the answer quotes.
+        is_unparsed = opening or (closing and "reasoning_content" not in message)
+        return _Unparsed(opening, head.removeprefix(opening), closing, answer) if is_unparsed else None
 
-    def _check_nothing_is_dropped(self, messages: list[Message], tools: list[Any], variables: dict[str, Any]) -> None:
+    @functools.cached_property
+    def _shows_names(self) -> bool:
+        try:
+            return _probe(0) in self._render([_QUESTION | {"name": _probe(0)}], [], {}, None)
+        except ValueError:
+            return False
+
+    def _shows(self, instructions: list[Message]) -> bool:
+        try:
+            return self._dropped([*instructions, _QUESTION], [], {}) is None
+        except ValueError:
+            return False
+
+    def _dropped(
+        self, messages: list[Message], tools: list[Any], variables: dict[str, Any], first_index: int = 0
+    ) -> str | None:
         """Templates skip what they do not expect, and say nothing. So a number is put in each place, and looked for."""
         places: list[str] = []
 
         def probe(place: str) -> str:
             places.append(place)
-            return f"7391604825{len(places) - 1}5284061937"
+            return _probe(len(places) - 1)
 
         def with_name(wrapped: dict[str, Any], place: str) -> dict[str, Any]:
             return wrapped | {"function": wrapped["function"] | {"name": probe(place)}}
 
         probes = []
-        for index, message in enumerate(messages):
+        for index, message in enumerate(messages, first_index):
+            change: Message = {}
             if calls := message.get("tool_calls"):
-                change: Message = {"tool_calls": [with_name(call, f"the calls of message {index}") for call in calls]}
-            elif message["content"]:
-                change = {"content": probe(f"message {index}, whose role is {message['role']!r}")}
-            else:
-                change = {}
+                change["tool_calls"] = [with_name(call, f"the calls of message {index}") for call in calls]
+            if message["content"]:
+                change["content"] = probe(f"message {index}, whose role is {message['role']!r}")
             probes.append(message | change)
         rendered = self._render(probes, [with_name(tool, "the tools") for tool in tools], variables, None)
         shown = set(_PROBE.findall(rendered))
-        for number, place in enumerate(places):
-            if str(number) not in shown:
-                raise ValueError(f"the model's chat template would drop {place}")
+        return next((place for number, place in enumerate(places) if str(number) not in shown), None)
 
     def _render(self, messages: list[Message], tools: list[Any], variables: dict[str, Any], continued: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                [message | {"content": for_template(message["content"])} for message in messages],
+                [_for_template(message, continued) for message in messages],
                 tools=tools or None,
                 add_generation_prompt=not continued,
                 continue_final_message=continued or False,
@@ -190,9 +241,12 @@ class Template:
             raise ValueError(f"the model's chat template refuses it: {error!s:.200}") from error
 
 
-def _start_of_reply(rendered: str, continued: str | None) -> Start:
-    """Only the prompt's very end tells, since M3's instructions hold both tags."""
-    if continued:
-        return "answer" if continued == "content" else "reasoning"
-    end = rendered.rstrip()
-    return "reasoning" if end.endswith(THINK) else "answer" if end.endswith(END_THINK) else "undecided"
+def _for_template(message: Message, continued: str | None) -> Message:
+    shown = message | {"content": for_template(message["content"])}
+    if shown.get("reasoning_content") == "" and continued != "reasoning_content":
+        del shown["reasoning_content"]  # Or the template would not look for reasoning in the content.
+    return shown
+
+
+def _probe(number: int) -> str:
+    return f"7391604825{number}5284061937"

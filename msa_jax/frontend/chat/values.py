@@ -1,124 +1,296 @@
-"""A tool call's arguments. M3 writes every value as bare text, so only the tool's schema tells their types."""
+"""A tool call's arguments. M3 writes every value as bare text, so only the tool's schema tells their types.
 
+An element has several readings: `7` is a number or a string, and a run of children is an object or a list. The
+likeliest one goes by all the types that the schema mentions for each place, and nearly always fits. Where it does not,
+because one argument's type depends on another's value, say, the others are searched for one that fits the whole schema.
+"""
+
+import contextlib
 import dataclasses
-import json
-from typing import Any
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-_TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
+from msa_jax.frontend.chat.spellings import json_type, loose_readings, plain_readings
+from msa_jax.frontend.schemas.normal import BOUNDS, Part, Schema
+from msa_jax.frontend.schemas.validation import Budget, TooMuchWork, Validator
+
+_TYPE_HINTS = {
+    **dict.fromkeys(("properties", "patternProperties", "additionalProperties", "required"), "object"),
+    **dict.fromkeys(("items", "prefixItems", "contains", "minItems", "maxItems"), "array"),
+    **dict.fromkeys((*BOUNDS, "multipleOf"), "number"),
 }
+"""What a subschema without a `type` is most likely about."""
+_CHILD_WITHOUT_NS = re.compile(r"\s*<([^<>]+)>(.*?)</\1>\s*", re.DOTALL)
+_MISSING: Any = object()
 
 
-class Schema:
-    """What a JSON schema says of one value's type. A part that makes no sense says nothing."""
-
-    def __init__(self, parts: list[Any], root: Any) -> None:
-        """`parts` are the schemas that may apply, and `root` is what their references point into."""
-        self._root = root
-        self._parts = _flattened(parts, root)
-        self._constants = [value for part in self._parts for value in _listed(part.get("enum"))]
-        self._constants += [part["const"] for part in self._parts if "const" in part]
-        self.types = {name for part in self._parts for name in _type_names(part)}
-        self.types |= {_TYPES[type(value)] for value in self._constants}
-
-    def of_key(self, key: str) -> "Schema":
-        named = [part["properties"][key] for part in self._parts if key in _mapping(part.get("properties"))]
-        return Schema(named or [part.get("additionalProperties") for part in self._parts], self._root)
-
-    def of_item(self, index: int) -> "Schema":
-        parts = []
-        for part in self._parts:
-            prefix = _listed(part.get("prefixItems", part.get("items")))
-            parts.append(prefix[index] if index < len(prefix) else part.get("items"))
-        return Schema(parts, self._root)
-
-    def read(self, text: str) -> Any:
-        """The value that `text` spells. Text that fits none of the types stays a string."""
-        if text in self._constants or self.types <= {"string"}:
-            return text
-        bare = text.strip()
-        if not bare and "string" not in self.types:
-            empties: dict[str, Any] = {"array": [], "object": {}, "null": None}
-            return next((value for name, value in empties.items() if name in self.types), text)
-        try:
-            value = json.loads(bare.lower() if bare in ("True", "False") else bare)
-            json.dumps(value, allow_nan=False)  # Python reads NaN and 1e999, which no JSON may hold.
-        except (ValueError, RecursionError):
-            return text
-        kind = _TYPES[type(value)]
-        if kind != "string" and (kind in self.types or (kind == "integer" and "number" in self.types)):
-            return value
-        return int(value) if kind == "number" and "integer" in self.types and value.is_integer() else text
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Element:
     """What stands between an opening tag and its closing one: text, or further elements."""
 
     key: str
-    schema: Schema
-    text: list[str] = dataclasses.field(default_factory=list)
+    text: str = ""
     children: list["Element"] = dataclasses.field(default_factory=list)
+    is_parameter: bool = False
+    """Whether it was opened as `<parameter name="KEY">`."""
+    is_repeated: bool = False
+    """Whether it stands for several elements with one key, which are its children."""
+    is_lone_item: bool = False
+    """Whether it is read as the only entry of a list, whose `<item>` tags the model left out."""
 
-    def add_child(self, key: str) -> "Element":
-        is_item = key == "item" and "array" in self.schema.types
-        self.children.append(
-            Element(key, self.schema.of_item(len(self.children)) if is_item else self.schema.of_key(key))
-        )
-        return self.children[-1]
-
-    def value(self) -> Any:
-        if not self.children:
-            return self.schema.read("".join(self.text))
-        may_be_list = "array" in self.schema.types or "object" not in self.schema.types
-        if may_be_list and all(child.key == "item" for child in self.children):
-            return [child.value() for child in self.children]
-        return self.fields()
-
-    def fields(self) -> dict[str, Any]:
-        """The children by key. A key that is repeated gets a list."""
-        found: dict[str, list[Any]] = {}
-        for child in self.children:
-            found.setdefault(child.key, []).append(child.value())
-        return {key: values if len(values) > 1 else values[0] for key, values in found.items()}
-
-
-def _flattened(parts: list[Any], root: Any) -> list[dict[str, Any]]:
-    """`parts`, with all that they refer to or combine. Each comes once, as references may go in circles."""
-    found: dict[int, dict[str, Any]] = {}
-    waiting = list(parts)
-    while waiting:
-        part = waiting.pop()
-        if isinstance(part, dict) and id(part) not in found:
-            found[id(part)] = part
-            waiting += [other for name in ("anyOf", "oneOf", "allOf") for other in _listed(part.get(name))]
-            waiting.append(_referent(part.get("$ref"), root))
-    return list(found.values())
+    @functools.cached_property
+    def shapes(self) -> list["_Shape"]:
+        """Its readings as a list or an object, the likeliest first."""
+        children = self.children or _children_without_ns(self.text)
+        shapes = []
+        if children or not self.text.strip():
+            by_key: dict[str, list[Element]] = {}
+            for child in children:
+                by_key.setdefault(child.key, []).append(child)
+            # A key that is repeated gets a list.
+            members = [same[0] if len(same) == 1 else _list_of(key, same) for key, same in by_key.items()]
+            shapes = [_Shape("object", members)]
+            if len(by_key) <= 1:
+                shapes.insert(0 if set(by_key) <= {"item"} else 1, _Shape("array", children))
+        # Text with a separator is more likely several entries than one.
+        if not self.is_lone_item and (children or (self.text.strip() and not re.search(r"[,\n\[]", self.text.strip()))):
+            shapes.append(_Shape("array", [dataclasses.replace(self, is_lone_item=True)], is_guess=True))
+        return shapes
 
 
-def _referent(reference: Any, root: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for step in reference.split("/")[1:]:
-        members = {str(index): item for index, item in enumerate(root)} if isinstance(root, list) else _mapping(root)
-        root = members.get(step.replace("~1", "/").replace("~0", "~"))
-    return root
+class _Shape(NamedTuple):
+    type: str
+    members: list[Element]
+    is_guess: bool = False
+
+    def of(self, values: Sequence[Any]) -> Any:
+        """The list or the object, from a value for each member."""
+        if self.type == "array":
+            return list(values)
+        return {member.key: value for member, value in zip(self.members, values, strict=True)}
 
 
-def _type_names(part: dict[str, Any]) -> list[str]:
-    declared = part.get("type", "object" if "properties" in part else "array" if "items" in part else None)
-    return [name for name in _listed(declared) or [declared] if isinstance(name, str)]
+def read_arguments(invoke: Element, schema: Schema, budget: Budget) -> tuple[dict[str, Any], bool]:
+    """The arguments, and whether they fit the schema. If no reading does, they are the likeliest one."""
+    reader = _Reader(Validator(schema, budget))
+    (shape,) = [shape for shape in invoke.shapes if shape.type == "object"]
+    invoke.shapes = [shape]
+    arguments = _MISSING
+    with contextlib.suppress(TooMuchWork, RecursionError):
+        arguments = reader.likeliest_of_shape(shape, reader.validator.in_place([schema.root]))
+        if reader.fits(arguments, [schema.root]):
+            return arguments, True
+        for reading in reader.readings(invoke, [schema.root]):
+            return reading, True
+    return (_untyped(shape) if arguments is _MISSING else arguments), False
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+class _Reader:
+    def __init__(self, validator: Validator) -> None:
+        self.validator = validator
+        self._found: dict[tuple[Element, tuple[int, ...]], _Readings] = {}
+        self._possible: dict[tuple[int, ...], tuple[list[Part], set[str]]] = {}
+
+    def fits(self, value: Any, parts: list[Part]) -> bool:
+        return not any(self.validator.error(value, part) for part in parts)
+
+    def likeliest(self, element: Element, parts: list[Part]) -> Any:
+        """By the types that any of `parts`, or of their branches, mentions."""
+        key = tuple(map(id, parts))
+        if key not in self._possible:
+            possible = self.validator.in_place(parts)
+            self._possible[key] = possible, {name for part in possible for name in _mentioned_types(part)}
+        possible, types = self._possible[key]
+        self.validator.budget.spend(1 + len(possible) // 8)
+        if element.is_repeated and "array" not in types:
+            return [self.likeliest(child, parts) for child in element.children]
+        if not element.children:
+            text = element.text
+            if not types or any(text in _constants(part) for part in possible):
+                return text
+            for value in itertools.chain(plain_readings(text), loose_readings(text)):
+                if json_type(value) in types or (json_type(value) == "integer" and "number" in types):
+                    return value
+        shapes = [shape for shape in element.shapes if not shape.is_guess]
+        if shapes := [shape for shape in shapes if shape.type in types] or (shapes if element.children else []):
+            return self.likeliest_of_shape(shapes[0], possible)
+        return element.text
+
+    def likeliest_of_shape(self, shape: _Shape, possible: list[Part]) -> Any:
+        places = enumerate(shape.members)
+        return shape.of([self.likeliest(member, self._parts_of(shape, at, possible)) for at, member in places])
+
+    def readings(self, element: Element, parts: list[Part]) -> Iterator[Any]:
+        """Those that fit all of `parts`."""
+        if not element.children:
+            first = self.likeliest(element, parts)
+            for value in _distinct([first, *plain_readings(element.text), *loose_readings(element.text)]):
+                if self.fits(value, parts):
+                    yield value
+        plans = []
+        for branch in self._branches(parts, []) if element.shapes else ():
+            # Without a `type`, a schema for lists lets any object pass, and the reverse. That is no sign of a fit.
+            types = {name for part in branch for name in _mentioned_types(part)}
+            for shape in [shape for shape in element.shapes if shape.type in types] if types else element.shapes[:1]:
+                if (choices := self._choices(shape, branch)) is not None:
+                    plans.append((shape, branch, choices))
+                    yield from self._assembled(shape, branch, [each[0] for each in choices], parts)
+        # Each member has had its first reading. Keywords such as `not` and `contains` may ask for another one.
+        plans_with_doubts = [(*plan, [at for at, each in enumerate(plan[2]) if each.has(1)]) for plan in plans]
+        for count in range(1, 1 + max((len(doubts) for *_, doubts in plans_with_doubts), default=0)):
+            for shape, branch, choices, doubts in plans_with_doubts:
+                for values in _with_changes(choices, doubts, count):
+                    yield from self._assembled(shape, branch, values, parts)
+
+    def _choices(self, shape: _Shape, branch: list[Part]) -> "list[_Readings] | None":
+        """The readings of each member under `branch`, or None if the shape or one of them cannot fit."""
+        self.validator.budget.spend(1 + len(branch) // 8)
+        if any(shape.type not in part.get("type", [shape.type]) for part in branch):
+            return None
+        choices = []
+        for at, member in enumerate(shape.members):
+            parts = self._parts_of(shape, at, branch)
+            key = member, tuple(map(id, parts))
+            if key not in self._found:
+                self._found[key] = _Readings(self.readings(member, parts), parts)
+            if not self._found[key].has(0):
+                return None
+            choices.append(self._found[key])
+        return choices
+
+    def _assembled(self, shape: _Shape, branch: list[Part], values: list[Any], parts: list[Part]) -> Iterator[Any]:
+        """The list or the object, if it fits."""
+        self.validator.budget.spend(1 + len(values) // 8)
+        value = shape.of(values)
+        if shape.type == "object":
+            # M3's template leaves out a key whose value is null, and so does the model.
+            required = [key for part in branch for key in part.get("required", ())]
+            for part in branch:
+                required += [
+                    key for held, keys in part.get("dependentRequired", {}).items() if held in value for key in keys
+                ]
+            self.validator.budget.spend(len(required) // 16)
+            value |= {key: None for key in required if key not in value}
+        if self.fits(value, parts):
+            yield value
+
+    def _parts_of(self, shape: _Shape, at: int, parts: list[Part]) -> list[Part]:
+        """What `parts` say of the member at one place."""
+        self.validator.budget.spend(1 + len(parts) // 8)
+        found = []
+        for part in parts:
+            if shape.type == "object":
+                named = self.validator.parts_for_key(part, shape.members[at].key)
+                found += named or _listed(part, "additionalProperties")
+            else:
+                found += part.get("prefixItems", [])[at : at + 1] or _listed(part, "items")
+        rest = "unevaluatedProperties" if shape.type == "object" else "unevaluatedItems"
+        return found or [each for part in parts for each in _listed(part, rest)]
+
+    def _branches(self, waiting: list[Part], chosen: list[Part]) -> Iterator[list[Part]]:
+        """Each way of picking one branch at every union in `waiting`, as all the subschemas that then apply."""
+        waiting, chosen = list(waiting), list(chosen)
+        seen = set(map(id, chosen))
+        self.validator.budget.spend(1 + (len(waiting) + len(chosen)) // 16)
+        while waiting:
+            self.validator.budget.spend(1)
+            if id(part := waiting.pop()) in seen:
+                continue
+            seen.add(id(part))
+            chosen.append(part)
+            if set(part) == {"anyOf"}:
+                for branch in part["anyOf"]:
+                    yield from self._branches([*waiting, branch], chosen)
+                return
+            waiting += [*part.get("allOf", ()), *({"anyOf": branches} for branches in _unions(part))]
+            waiting += [self.validator.schema.referent(part["$ref"])] if "$ref" in part else []
+        yield chosen
 
 
-def _mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+class _Readings:
+    """Finds readings as they are asked for, and keeps them."""
+
+    def __init__(self, source: Iterator[Any], parts: list[Part]) -> None:
+        self._source = source
+        self._found: list[Any] = []
+        self._parts = parts
+        """They are known by their ids, which must stay in use."""
+
+    def has(self, index: int) -> bool:
+        while len(self._found) <= index:
+            if (value := next(self._source, _MISSING)) is _MISSING:
+                return False
+            self._found = list(_distinct([*self._found, value]))
+        return True
+
+    def __getitem__(self, index: int) -> Any:
+        return self._found[index]
+
+    def others(self) -> list[Any]:
+        """A few after the first."""
+        self.has(3)
+        return self._found[1:]
+
+
+def _with_changes(choices: list[_Readings], doubts: list[int], count: int) -> Iterator[list[Any]]:
+    """The members' values, of which `count` at the places `doubts` are not the first reading."""
+    for places in itertools.combinations(doubts, count):
+        for others in itertools.product(*(choices[at].others() for at in places)):
+            changes = dict(zip(places, others, strict=True))
+            yield [changes.get(at, each[0]) for at, each in enumerate(choices)]
+
+
+def _unions(part: Part) -> Iterator[list[Part]]:
+    """Each choice that `part` leaves open, as its branches."""
+    yield from (part[keyword] for keyword in ("anyOf", "oneOf") if keyword in part)
+    if "if" in part:
+        yield [{"allOf": [part["if"], *_listed(part, "then")]}, part.get("else", {})]
+    yield from ([dependent, {}] for dependent in part.get("dependentSchemas", {}).values())
+    if containers := [value for value in _constants(part) if isinstance(value, list | dict)]:
+        yield list(map(_only, containers))
+
+
+def _only(container: list[Any] | dict[str, Any]) -> Part:
+    """Tells the members of a constant list or object their values."""
+    if isinstance(container, list):
+        return {"type": ["array"], "prefixItems": [{"const": item} for item in container]}
+    properties = {key: {"const": value} for key, value in container.items()}
+    return {"type": ["object"], "properties": properties, "required": list(container)}
+
+
+def _mentioned_types(part: Part) -> list[str]:
+    if constants := _constants(part):
+        return list(map(json_type, constants))
+    return part.get("type") or [name for keyword, name in _TYPE_HINTS.items() if keyword in part]
+
+
+def _constants(part: Part) -> list[Any]:
+    return _listed(part, "const") or part.get("enum", [])
+
+
+def _listed(part: Part, keyword: str) -> list[Any]:
+    return [part[keyword]] if keyword in part else []
+
+
+def _distinct(values: list[Any]) -> Iterator[Any]:
+    """To Python, True is 1."""
+    return iter({repr(value): value for value in values}.values())
+
+
+def _list_of(key: str, elements: list[Element]) -> Element:
+    return Element(key, children=[dataclasses.replace(element, key="item") for element in elements], is_repeated=True)
+
+
+def _children_without_ns(text: str) -> list[Element]:
+    children, at = [], 0
+    while found := _CHILD_WITHOUT_NS.match(text, at):
+        children.append(Element(found[1], found[2]))
+        at = found.end()
+    return children if at == len(text) else []
+
+
+def _untyped(shape: _Shape) -> Any:
+    return shape.of([_untyped(member.shapes[0]) if member.children else member.text for member in shape.members])

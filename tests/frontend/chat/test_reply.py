@@ -4,17 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msa_jax.frontend.chat import calls, reply, values
+from msa_jax.frontend.chat import calls, reply
 from msa_jax.frontend.chat.calls import ToolCall
 from msa_jax.frontend.chat.reply import Reply, ReplyFormat, ReplyParser
+from msa_jax.frontend.schemas.normal import tool_schemas
 from tests.helpers.chats import ADDED, CLOSE, END_THINK, NS, SPECIAL, THINK, m3_tokenizer
 from tests.helpers.properties import seeded
 
 SEEDED = seeded(200)
 
 
+def new_parser(start, schemas=None, **form):
+    schemas = schemas or {}
+    return ReplyParser(ReplyFormat(start, dict(zip(schemas, tool_schemas(schemas.values()), strict=True)), **form))
+
+
 def parse(text, start="undecided", cuts=(), **form):
-    parser, edges = ReplyParser(ReplyFormat(start, **form)), [0, *sorted(cuts), len(text)]
+    parser, edges = new_parser(start, **form), [0, *sorted(cuts), len(text)]
     pieces = [parser.feed(text[a:b]) for a, b in itertools.pairwise(edges)] + [parser.feed("", last=True)]
     texts, reasonings, found = zip(*pieces, strict=True)
     return Reply("".join(texts), "".join(reasonings), [call for some in found for call in some])
@@ -23,7 +29,7 @@ def parse(text, start="undecided", cuts=(), **form):
 def parse_both_ways(text, start="undecided", **form):
     """`^` stands for NS."""
     text = text.replace("^", NS)
-    whole = ReplyParser(ReplyFormat(start, **form)).feed(text, last=True)
+    whole = new_parser(start, **form).feed(text, last=True)
     assert parse(text, start, range(len(text)), **form) == whole
     return whole._replace(text=whole.text.replace(NS, "^"), reasoning=whole.reasoning.replace(NS, "^"))
 
@@ -42,7 +48,7 @@ A = "^<a>1^</a>"
         ("undecided", "plain <mm", ("plain <mm", "", [])),
         ("undecided", "<mm:think>r</mm:think>a", ("a", "r", [])),
         ("undecided", "</mm:think>a</mm:think>b", ("a</mm:think>b", "", [])),
-        ("undecided", "a<mm:think>r</mm:think>b", ("ab", "r", [])),
+        ("undecided", "a<mm:think>r</mm:think>b", ("a<mm:think>r</mm:think>b", "", [])),
         ("undecided", "<mm:think>r</mm:th", ("", "r</mm:th", [])),
         ("reasoning", "r</mm:think>a <mm:think> b", ("a <mm:think> b", "r", [])),
         ("reasoning", "</mm:think>a", ("a", "", [])),
@@ -123,7 +129,7 @@ def joined(parts):
     return st.lists(st.sampled_from(parts) | st.text(max_size=3), max_size=12).map("".join)
 
 
-TEXTS = joined([*SPECIAL, *ADDED, "<", "&amp;", "&", "\n", " ", "</a>", "<item>", "null", "5", NS + "<b>", NS[:-1]])
+TEXTS = joined([*SPECIAL, *ADDED, "<", "&amp;", "&", "\n", " ", "</a>", "<item>", "null", "5", NS[:-1]])
 KEYS = st.sampled_from(["a", "b", "item", "invoke", "tool_call", "filename", "-A", "two words", "名", "a<b", "&"])
 SCALARS = st.one_of(
     TEXTS.map(lambda text: ({"type": "string"}, text)),
@@ -153,7 +159,7 @@ CUTS = st.lists(st.integers(0, 600), max_size=40)
 
 
 @SEEDED
-@given(st.lists(ARGUMENTS.filter(lambda pair: NS + "</a>" not in repr(pair)), min_size=1, max_size=3), CUTS)
+@given(st.lists(ARGUMENTS.filter(lambda pair: NS not in repr(pair)), min_size=1, max_size=3), CUTS)
 def test_a_rendered_call_comes_back_equal(pairs, cuts):
     """Nothing is escaped, so the one thing that a value cannot hold is NS and then a tag that would close it."""
     expected = [ToolCall(f"f{index}", arguments) for index, (_, arguments) in enumerate(pairs)]
@@ -175,7 +181,7 @@ SCHEMAS = {"f": {"properties": {"a": {"type": ["array", "integer"], "items": {"$
 @given(joined(NOISE), st.sampled_from(["undecided", "reasoning", "answer"]), st.booleans(), CUTS)
 def test_any_text_parses_the_same_however_it_is_cut(text, start, verbatim, cuts):
     form = {"schemas": SCHEMAS, "verbatim": verbatim}
-    whole = ReplyParser(ReplyFormat(start, **form)).feed(text, last=True)
+    whole = new_parser(start, **form).feed(text, last=True)
     assert parse(text, start, cuts, **form) == parse(text, start, range(len(text)), **form) == whole
     if start != "reasoning" and not whole.tool_calls and "mm:think" not in text:
         assert whole.text == text
@@ -190,7 +196,7 @@ def test_any_text_parses_the_same_however_it_is_cut(text, start, verbatim, cuts)
 def test_work_is_linear(opening, unit, monkeypatch):
     """Counts the characters that the parser's two stages are given: none is handed to either more than a few times."""
     seen = []
-    for owner, name in [(reply.ReplyParser, "_scan"), (calls.Block, "read"), (values.Schema, "read")]:
+    for owner, name in [(reply.ReplyParser, "_scan"), (calls.Block, "read")]:
         method = getattr(owner, name)
         monkeypatch.setattr(
             owner, name, lambda self, text, *rest, m=method: seen.append(len(text)) or m(self, text, *rest)

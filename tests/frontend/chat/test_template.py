@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from msa_jax.frontend.chat.calls import ToolCall
-from msa_jax.frontend.chat.reply import ReplyParser
+from msa_jax.frontend.chat.reply import PLAIN, ReplyParser
 from msa_jax.frontend.chat.template import Chat
 from msa_jax.frontend.codec import Codec
 from tests.helpers.chats import ADDED, CLOSE, END_THINK, NS, OPEN, SPECIAL, THINK, m3_tokenizer, tool
@@ -58,7 +58,7 @@ def test_messages_as_clients_write_them_give_the_templates_own_ids():
     before = copy.deepcopy(given)
     ids, form = encode(given, tools=[tools[0], tools[1]["function"]])
     assert ids == m3_tokenizer().apply_chat_template(canonical, tools=tools, add_generation_prompt=True)["input_ids"]
-    assert form.schemas["read"] == tools[0]["function"]["parameters"]
+    assert list(form.schemas) == ["read", "now"]
     assert given == before
 
 
@@ -102,7 +102,7 @@ def test_where_the_reply_starts(final, options, ending, start):
 
 def test_another_model_replies_in_plain_text_and_calls_a_developer_system():
     messages = [{"role": "developer", "content": "Be brief"}]
-    assert encode(messages, plain_tokenizer())[1] is None
+    assert encode(messages, plain_tokenizer())[1] == PLAIN
     assert rendered(messages, plain_tokenizer()).startswith("<|turn|>system\nBe brief")
 
 

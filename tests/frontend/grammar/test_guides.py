@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from msa_jax.engine.host.params import SamplingParams
-from msa_jax.frontend.chat.calls import opening_of_call
-from msa_jax.frontend.grammar import Grammars
+from msa_jax.frontend.chat.reply import ReplyFormat
+from msa_jax.frontend.grammar.guides import Grammars
 from tests.helpers.chats import END_THINK, NS, THINK, m3_tokenizer
 
 
@@ -17,8 +17,9 @@ def grammars():
     return Grammars(m3_tokenizer(("k>y",)), 300, [m3_tokenizer().eos_token_id])
 
 
-def guide(structure, start="answer"):
-    return grammars().guides(SamplingParams(structured_outputs=structure).structured_outputs, start, 1)[0]
+def guide(structure, start="answer", **form):
+    structure = SamplingParams(structured_outputs=structure).structured_outputs
+    return grammars().guide(grammars().constraint(structure, ReplyFormat(start, **form)))
 
 
 def allowed(guide):
@@ -53,7 +54,7 @@ def test_the_closing_tag_may_be_spelled_out_and_run_into_the_answer():
 
 
 def test_a_required_call_is_opened_and_then_left_free():
-    (calls,) = grammars().opening_guides(map(opening_of_call, ["read", "write"]), "answer", 1)
+    calls = guide(None, must_call=True, only_tools=("read", "write"))
     for text, expected in [("", {NS}), (NS, {"<tool_call>"}), (f'<tool_call>\n{NS}<invoke name="', {"r", "w"})]:
         push(calls, text)
         assert allowed(calls) == expected
@@ -119,7 +120,7 @@ def test_an_answer_may_spell_a_special_token(structure):
 @pytest.mark.parametrize(
     ("structure", "message"),
     [
-        ({"json": {"type": "text"}}, "Invalid type"),
+        ({"json": {"type": "text"}}, "type is 'text'; it must be one or more of"),
         ({"json": {"type": "array", "uniqueItems": True}}, r'followed: failed to .*\["uniqueItems"\]$'),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"$ref": "#"}}, "no text can match it"),

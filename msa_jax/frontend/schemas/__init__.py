@@ -1,0 +1,1 @@
+"""JSON schemas from callers: put into one bounded form, and checked against values with bounded work."""
