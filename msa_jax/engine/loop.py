@@ -48,8 +48,11 @@ class Engine:
         """Launch the next call, then collect the one before. Returns the requests that gained tokens or finished."""
         with self._turn():
             while self._arrivals:
-                if not (request := self._arrivals[0]).finish_reason:
-                    self._unfinished[request] = None
+                # Listed first and checked after, so that an `abort` from another thread cannot slip in between.
+                self._unfinished[request := self._arrivals[0]] = None
+                if request.finish_reason:
+                    self._unfinished.pop(request, None)
+                else:
                     self.scheduler.add(request)
                 self._arrivals.popleft()
             advanced = list(self._lost)

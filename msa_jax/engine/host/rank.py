@@ -4,60 +4,76 @@ The next call is planned while the last one still runs. That is safe because the
 be shared as soon as the call that fills it is planned, and reused as soon as its holder has left its seat.
 """
 
-from collections import deque
+from collections import Counter
+from collections.abc import Iterator
 
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.engine.host.pages import PagePool, page_keys
 from msa_jax.engine.host.plan import Span
 from msa_jax.engine.host.request import Request
+from msa_jax.engine.host.waiting import Waiting
 
 
 class Rank:
-    """First come, first served. When pages run out, the youngest request starts over."""
+    """With one client, as in `LLM` and in a job: first come, first served, and the youngest is the first to give way.
+
+    With several, as in the server, none can hold up the rest:
+
+    - The next seat goes to the client that has the fewest. It may take one from a client that has two more.
+    - Rushed requests come before that, for up to a quarter of the seats.
+    - A shorter prompt may be read before a longer one that is under way, in every other call.
+    """
 
     def __init__(self, sizes: Sizes, num_pages: int) -> None:
         self.sizes = sizes
         self.pool = PagePool(num_pages)
-        self.waiting: deque[Request] = deque()
+        self.waiting = Waiting()
         self.running: list[Request] = []
         self.preemptions = 0
         self._seats = list(range(sizes.max_batch))
+        self._rush_seats = (sizes.max_batch + 2) // 4
+        self._rush_chunk = min(bucket.chunk for bucket in sizes.buckets() if bucket.chunk)
+        """While a rushed request runs, other prompts get only this much of a call."""
+        self._overtaken = False
+        """Whether the oldest prompt under way had no part in the last call."""
 
     def keys(self, request: Request) -> list[bytes]:
         return page_keys(request, self.sizes.page_size, self.sizes.lookahead)
 
+    def make_room(self) -> None:
+        """Preempt requests until the next in the queue can be seated, for as far as it has the better claim."""
+        while (request := self._next()) and self._may_displace(request) and self._pages_to_share(request) is None:
+            self._preempt(self._victim())
+
     def decoders(self, steps: int) -> list[Request]:
         """The requests that decode, now with pages for `steps` more steps in which every draft is accepted."""
-        decoders = []
-        for request in [request for request in self.running if request.decoding]:
+        decoders = [request for request in self.running if request.decoding]
+        for request in decoders:
             longest = len(request.tokens) + (request.in_flight + steps - 1) * self.sizes.width
             needed = self.sizes.pages_for(min(longest, request.final_len - 1))
             while request.seat is not None and len(request.pages) < needed:
                 if self.pool.num_free:
                     request.pages.append(self.pool.take())
                 else:
-                    self._preempt(self.running[-1])
-            if request.seat is not None:
-                decoders.append(request)
-        return decoders
+                    self._preempt(self._victim())
+        return [request for request in decoders if request.seat is not None]
 
     def prompt_spans(self) -> list[Span]:
-        """Up to `chunk_size` tokens: of the prompt that is under way, then of waiting ones."""
-        unfinished = [request for request in self.running if request.prefilled < request.prefill_len]
-        # A step with a prompt costs far more than one without, so a full batch waits until it can seat several.
-        if not unfinished and len(self._seats) < min(len(self.waiting), self.sizes.max_batch // 8):
+        """Up to `chunk_size` tokens, of prompts that are under way and of waiting ones."""
+        under_way = [request for request in self.running if request.prefilled < request.prefill_len]
+        if not under_way and not self._is_time_to_admit():
             return []
         spans, budget = [], self.sizes.chunk_size
-        while budget and (request := unfinished.pop() if unfinished else self._admit()):
-            start, count = request.prefilled, min(budget, request.prefill_len - request.prefilled)
-            span = Span(request, start, count, from_prompt=True, sealed=request.sealed * self.sizes.page_size)
-            span.emits = start + count == request.prefill_len < request.final_len
-            if request.scoring:
-                span.scores, span.lender = True, self._lender(request, request.sealed)
-            spans.append(span)
-            request.prefilled += count
-            self.seal(request, request.prefilled)
-            budget -= count
+        in_a_rush = any(request.rushed for request in self.running)
+        for request in self._prompts(under_way):
+            in_a_rush |= request.rushed
+            if in_a_rush and not request.rushed:
+                budget = min(budget, self._rush_chunk)
+            spans.append(self._prompt_span(request, min(budget, request.unread)))
+            budget -= spans[-1].count
+            if not budget:
+                break
+        self._overtaken = bool(under_way) and all(span.request is not under_way[0] for span in spans)
         return spans
 
     def seal(self, request: Request, computed: int) -> None:
@@ -83,22 +99,80 @@ class Rank:
         """Take back the seats and pages of finished requests."""
         for request in [request for request in self.running if request.finish_reason]:
             self._unseat(request)
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
+        self.waiting.drop_finished()
 
-    def _admit(self) -> Request | None:
-        """Seat the next waiting request, with pages for its whole prompt."""
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
-        # A preempted request can start over only when all its tokens are known.
-        if not self.waiting or not self._seats or self.waiting[0].in_flight:
+    def _next(self) -> Request | None:
+        """The waiting request that gets the next seat."""
+        heads = self.waiting.heads()
+        if len(heads) <= 1:
+            return heads[0] if heads else None
+        if self._has_rush_seat() and (rushed := next((head for head in heads if head.rushed), None)):
+            return rushed
+        seats = Counter(request.client for request in self.running)
+        return min(heads, key=lambda head: seats.get(head.client, 0))
+
+    def _victim(self) -> Request:
+        """The running request that gives way first: the youngest of the client with most seats, rushed ones last."""
+        seats = Counter(request.client for request in self.running)
+        return max(reversed(self.running), key=lambda request: (not request.rushed, seats[request.client]))
+
+    def _may_displace(self, request: Request) -> bool:
+        if request.client is None or request.in_flight or not self.running:
+            return False
+        victim, seats = self._victim(), Counter(request.client for request in self.running)
+        if victim.rushed:
+            return False
+        return (request.rushed and self._has_rush_seat()) or seats[victim.client] >= seats[request.client] + 2
+
+    def _has_rush_seat(self) -> bool:
+        return sum(request.rushed for request in self.running) < self._rush_seats
+
+    def _is_time_to_admit(self) -> bool:
+        """A step with a prompt costs far more than one without, so a full batch waits until it can seat several.
+
+        It does not keep a client waiting that has a claim to another's seat, or that has lost its own.
+        """
+        if not (self._seats and (request := self._next())):
+            return False
+        if len(self._seats) >= min(len(self.waiting), self.sizes.max_batch // 8) or self._may_displace(request):
+            return True
+        return any(head.client is not None and head.prefill_len for head in self.waiting.heads())
+
+    def _prompts(self, under_way: list[Request]) -> Iterator[Request]:
+        """The requests whose prompts are to be read next. Each is seated only when it is asked for."""
+        for request in under_way if self._overtaken else sorted(under_way, key=lambda request: request.unread):
+            while not self._overtaken and (newcomer := self._next()) and _overtakes(newcomer, request):
+                if not self._admit(newcomer):
+                    break
+                yield newcomer
+            yield request
+        while (newcomer := self._next()) and self._admit(newcomer):
+            yield newcomer
+
+    def _prompt_span(self, request: Request, count: int) -> Span:
+        span = Span(request, request.prefilled, count, from_prompt=True, sealed=request.sealed * self.sizes.page_size)
+        request.prefilled += count
+        span.emits = request.prefilled == request.prefill_len < request.final_len
+        if request.scoring:
+            span.scores, span.lender = True, self._lender(request, request.sealed)
+        self.seal(request, request.prefilled)
+        return span
+
+    def _pages_to_share(self, request: Request) -> list[int] | None:
+        """The cached pages that a waiting request would start with, or None if there is no room for it."""
+        if not self._seats:
             return None
-        request = self.waiting[0]
         found = self._reusable_pages(request)
         missing = self.sizes.pages_for(len(request.tokens)) - len(found)
         # A spare page for each running request keeps the newcomer from being preempted at once.
-        if missing + len(self.running) > self.pool.num_free - self.pool.count_idle(found):
-            return None
+        return found if missing + len(self.running) <= self.pool.num_free - self.pool.count_idle(found) else None
+
+    def _admit(self, request: Request) -> bool:
+        """Seat a waiting request, with pages for its whole prompt, if there is room."""
+        # A preempted request can start over only when all its tokens are known.
+        if request.in_flight or (found := self._pages_to_share(request)) is None:
+            return False
+        missing = self.sizes.pages_for(len(request.tokens)) - len(found)
         self.pool.hold(found)
         request.pages.extend(found + [self.pool.take() for _ in range(missing)])
         request.sealed = len(found)
@@ -107,8 +181,10 @@ class Rank:
         if len(request.tokens) == request.prompt_len:
             request.cached = request.prefilled
         request.seat = self._seats.pop()
-        self.running.append(self.waiting.popleft())
-        return request
+        self.running.append(request)
+        self.waiting.take(request)
+        self.waiting.drop_finished()
+        return True
 
     def _reusable_pages(self, request: Request) -> list[int]:
         if not request.shares_pages:
@@ -129,7 +205,7 @@ class Rank:
 
     def _preempt(self, request: Request) -> None:
         self._unseat(request)
-        self.waiting.appendleft(request)
+        self.waiting.put_back(request)
         self.preemptions += 1
 
     def _unseat(self, request: Request) -> None:
@@ -139,3 +215,7 @@ class Rank:
         del request.pages[:]
         self._seats.append(request.seat)
         request.seat = None
+
+
+def _overtakes(newcomer: Request, under_way: Request) -> bool:
+    return newcomer.client != under_way.client and newcomer.unread < under_way.unread

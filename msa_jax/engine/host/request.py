@@ -3,7 +3,7 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -99,6 +99,10 @@ class Request:
         self.embedded = embedded
         self.tape: Tape | None = None
         """With one, it shares no pages: a cached page does not tell its choices, and a forced one would mislead."""
+        self.client: Hashable = None
+        """Seats are shared evenly among clients. The requests of one client run in the order of their arrival."""
+        self.rush_len = 0
+        """Until it has this many tokens it is `rushed`."""
         # With the prompt in the key, requests that share a seed do not share their random numbers.
         source = f"{params.seed} {sample} ".encode() + self.tokens.tobytes() if params.temperature else b""
         source += b"".join(part.key for part in embedded)
@@ -135,6 +139,16 @@ class Request:
     def greedy(self) -> bool:
         """Whether all that it needs of the logits is which one is the largest."""
         return not self.params.temperature and self.params.logprobs is None and not (self.rules or self.guide)
+
+    @property
+    def rushed(self) -> bool:
+        """Whether it may take another request's seat, and has the steps kept short."""
+        return len(self.tokens) < self.rush_len
+
+    @property
+    def unread(self) -> int:
+        """The tokens to prefill before it can decode. For one that waits, they include those that may be cached."""
+        return len(self.tokens) if self.seat is None else self.prefill_len - self.prefilled
 
     @property
     def shares_pages(self) -> bool:

@@ -34,7 +34,7 @@ class Scheduler:
         if len(self.ranks) > 1:
             costs = [(len(r.waiting) + len(r.running), -len(r.pool.find(r.keys(request)))) for r in self.ranks]
             request.rank = costs.index(min(costs))
-        self.ranks[request.rank].waiting.append(request)
+        self.ranks[request.rank].waiting.add(request)
 
     @staticmethod
     def abort(request: Request) -> None:
@@ -56,6 +56,8 @@ class Scheduler:
         Every request that decodes is in it. With prompts beside them it is one step, and otherwise several.
         """
         self.retire()
+        for rank in self.ranks:
+            rank.make_room()
         decoders = [rank.decoders(steps=1) for rank in self.ranks]
         by_rank = [rank.prompt_spans() for rank in self.ranks]
         if chunk := max(sum(span.count for span in spans) for spans in by_rank):

@@ -1,6 +1,7 @@
 """The engine's host side against a stand-in device, under seeded random schedules."""
 
 import collections
+import itertools
 import random
 
 import numpy as np
@@ -96,6 +97,9 @@ def run_schedule(seed):
     num_pages = sizes.table_width + rng.randrange(30)
     engine, stem = stand_in_engine(sizes, num_pages, num_ranks, seed), rng.choices(range(VOCAB), k=30)
     requests = [random_request(rng, stem) for _ in range(14)]
+    if seed % 2:
+        for request in requests:
+            request.client, request.rush_len = rng.randrange(4), rng.choice([0, request.prompt_len + rng.randint(1, 9)])
     arrivals, reported = list(requests), []
     for _ in range(5000):
         while arrivals and rng.random() < 0.5:
@@ -157,6 +161,24 @@ def test_the_device_stops_a_request_in_the_middle_of_a_call():
     engine = stand_in_engine(Sizes(PAGE, MAX_LEN, 1, 8, decode_steps=8), 10)
     list(engine.run([Request([1, 2, 3], SamplingParams(4))]))
     assert len(engine.runner.slots[0]) == 3 + 4 - 1
+
+
+def test_an_abort_at_any_moment_of_a_requests_arrival_leaves_nothing_waiting():
+    engine = stand_in_engine(Sizes(PAGE, MAX_LEN, 1, 8), 10)
+
+    class AbortedAsItIsRead(Request):
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            if name == "finish_reason" and next(reads) == moment:
+                engine.abort(self)
+            return value
+
+    for moment in range(4):  # noqa: B007
+        reads = itertools.count()
+        engine.submit(request := AbortedAsItIsRead([1, 2], SamplingParams(20)))
+        while not engine.idle:
+            engine.step()
+        assert request.finish_reason == "abort" and engine.load == (0, 0, 10)
 
 
 def test_a_key_covers_the_whole_prefix_and_the_lookahead():
