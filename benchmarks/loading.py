@@ -72,7 +72,8 @@ def baselines(files: set[Path], timed: Callable[[Callable[[], Any]], float]) -> 
 
 def repacking_speed(folder: Path) -> float:
     """In GB/s, for a slab of the second layer's experts."""
-    like = Checkpoint(folder, "bfloat16", num_layers=2).stored["layers.1.mlp.gate_up"].like
+    checkpoint = Checkpoint(folder, "bfloat16", num_layers=2)
+    like = checkpoint.files.like(checkpoint.specs["layers.1.mlp.gate_up"])
     slab = jax.device_put(jax.tree.map(lambda x: np.ones((4, *x.shape[1:]), x.dtype), like))
     return num_bytes(slab) / timing.microseconds(lambda: pk.pack(slab)) / 1e3
 

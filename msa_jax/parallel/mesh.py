@@ -37,6 +37,12 @@ def make_mesh(data: int = 1, model: int | None = None) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.reshape(np.array(devices[: data * model]), (data, model)), AXES)
 
 
+def default_device() -> jax.Device:
+    """Where new arrays go. `jax.default_device` may have named a device or a platform."""
+    chosen = jax.config.values["jax_default_device"]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def planned_mesh(data: int, model: int) -> AbstractMesh:
     """A mesh's shape without its devices, which is enough to size and to lower a step."""
     return AbstractMesh((checked_int("data", data, 1), checked_int("model", model, 1)), AXES)

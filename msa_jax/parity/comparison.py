@@ -25,8 +25,9 @@ from msa_jax.parity.prefill import judge
 from msa_jax.parity.report import Report
 from msa_jax.vision.encoder import encode
 from msa_jax.weights import save_model
+from msa_jax.weights.hugging_face.reader import HuggingFaceReader
 from msa_jax.weights.layers import TOWER, outline, read_part
-from msa_jax.weights.load import Checkpoint, has_tower, load_config, load_vision_config, read_manifest
+from msa_jax.weights.load import Checkpoint, load_config, load_vision_config, reader_for
 from msa_jax.weights.sources import Source, pin
 
 
@@ -137,7 +138,7 @@ def _checked_decode(decode: int, prompt: np.ndarray) -> int:
 def _picture(image: Any, source: Source | Transformer, reference: Source | None, record: Any) -> Picture:
     if record is not None or (reference is not None and _is_dump(reference)):
         raise ValueError("image does not go with a dump, which holds none of the vision tower's values")
-    if reference is not None and not has_tower(reference):
+    if reference is not None and not reader_for(reference).has_tower():
         raise ValueError(f"image is given, but reference='{reference}' holds no vision tower")
     if not isinstance(source, Transformer):
         return Picture.read(image, load_vision_config(source))
@@ -177,11 +178,12 @@ def _checkpoint(source: Source | Transformer) -> Iterator[Source]:
 
 
 def _check_transformers_reads(checkpoint: Source, config: ModelConfig) -> None:
-    if read_manifest(checkpoint):
+    reader = reader_for(checkpoint)
+    if not isinstance(reader, HuggingFaceReader):
         raise ValueError(
             f"'{checkpoint}' is an Orbax checkpoint, which Transformers cannot read; give the original as the reference"
         )
-    other = load_config(checkpoint)
+    other = reader.config()
     if any(config.sparse_layers) and not any(other.sparse_layers[: config.num_layers]):
         raise ValueError(f"'{checkpoint}' attends densely, so it is no reference for a model with sparse layers")
     for size in "vocab_size", "hidden_size", "num_heads", "num_kv_heads", "head_dim":

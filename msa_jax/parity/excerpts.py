@@ -17,6 +17,7 @@ from msa_jax.config.families import FAMILIES
 from msa_jax.weights.formats import MXFP8, Formats, declared_formats, quantization_settings
 from msa_jax.weights.hugging_face.export import exported_tensors
 from msa_jax.weights.hugging_face.names import canonical, is_skipped
+from msa_jax.weights.hugging_face.reader import SafetensorsFiles
 from msa_jax.weights.load import Checkpoint
 from msa_jax.weights.sources import Source, read_json
 
@@ -26,12 +27,14 @@ class Excerpts:
         import transformers
 
         self._checkpoint = Checkpoint(source, "float32", num_layers=num_layers, vision=vision)
+        assert isinstance(self._checkpoint.files, SafetensorsFiles)
+        self._files = self._checkpoint.files
         self._dtype, self._vision = dtype, vision
         self.num_layers = self._checkpoint.model.config.num_layers
-        settings = read_json(self._checkpoint.shards.folder / "config.json")
+        settings = read_json(self._files.shards.folder / "config.json")
         is_mxfp8 = quantization_settings(settings).get("quant_method") == "mxfp8"
         reads_itself = is_mxfp8 and declared_formats(settings) == Formats(MXFP8, MXFP8)
-        self.decoded = {name: x for name, x in self._checkpoint.stored.items() if x.spelling and not reads_itself}
+        self.decoded = {name: x for name, x in self._files.stored.items() if x.spelling and not reads_itself}
         """The parameters that Transformers is handed the values of."""
         for group in settings, settings.get("text_config") or {}:
             if reads_itself and group.get("quantization_config"):
@@ -45,7 +48,7 @@ class Excerpts:
 
     def ends(self) -> Any:
         """A model with no layers: the embedding, the final norm, the head, and the tower if it was asked for."""
-        names = [name for name in self._checkpoint.shards.tensors if not name.startswith("layers.")]
+        names = [name for name in self._files.shards.tensors if not name.startswith("layers.")]
         model, missing = self._load(self._cut(range(0), tower=self._vision), self._stored(names))
         _check_found([name for name in missing if not is_skipped(canonical(name), None, vision=self._vision)])
         return model
@@ -54,7 +57,7 @@ class Excerpts:
         """A model whose only layer is this one. The rest of it is tiny, and random."""
         import torch
 
-        prefix, tensors = f"layers.{number}.", self._checkpoint.shards.tensors
+        prefix, tensors = f"layers.{number}.", self._files.shards.tensors
         decoded = {name: weight for name, weight in self.decoded.items() if name.startswith(prefix)}
         replaced = {tensor for weight in decoded.values() for tensor in weight.expected()}
         state = self._stored([name for name in tensors if name.startswith(prefix) and name not in replaced])
@@ -72,7 +75,7 @@ class Excerpts:
         return model
 
     def _stored(self, names: list[str]) -> dict[str, Any]:
-        tensors = [self._checkpoint.shards.tensors[name] for name in names]
+        tensors = [self._files.shards.tensors[name] for name in names]
         return {tensor.name: _to_torch(tensor.read()) for tensor in tensors}
 
     def _values(self, parameter: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from msa_jax.parity.dump import Recording
 from msa_jax.parity.measures import overlap, row_errors, tolerance_for
 from msa_jax.parity.report import Check, Report
 from msa_jax.progress import counted_layers
-from msa_jax.weights.layers import EMBEDDING, HEAD, Head, outline, read_part
+from msa_jax.weights.layers import EMBEDDING, HEAD, NormAndHead, outline, read_part
 from msa_jax.weights.load import Checkpoint
 
 
@@ -146,7 +146,7 @@ class _Walk:
             self._add(Check.of_values(i, "mlp", errors, self._limit()))
         self._advance(f"layer {i}, mlp", update, seen.get("mlp"), output)
 
-    def head(self, head: Head, logits: np.ndarray) -> None:
+    def head(self, head: NormAndHead, logits: np.ndarray) -> None:
         errors = _last_rows(probes.head(head, self.stream), logits)
         self._add(Check.of_values(None, "head", errors, self._limit()))
 

@@ -15,7 +15,7 @@ from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
 from msa_jax.model.transformer import Transformer
-from msa_jax.weights.layers import Head
+from msa_jax.weights.layers import NormAndHead
 from pallas_kernels.products.quantized import widened
 
 _jit = functools.partial(jax.jit, static_argnames="backend")
@@ -141,7 +141,7 @@ def whole_layer(layer: DecoderLayer, x: jax.Array, rows: Rows, forced: Choices, 
 
 
 @jax.jit
-def head(head: Head, x: jax.Array) -> jax.Array:
+def head(head: NormAndHead, x: jax.Array) -> jax.Array:
     return head(x)
 
 

@@ -1,4 +1,4 @@
-"""What the engine needs from a drafter, and what it tells one after each step."""
+"""What the engine needs from a drafter, what it tells one after each step, and how one is loaded."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
+from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
+from msa_jax.speculative.drafts import Draft
+from msa_jax.weights.sources import Source
 
 
 class Confirmed(NamedTuple):
@@ -63,3 +66,20 @@ class Drafter(nnx.Module):
         A shorter draft ends in -1.
         """
         raise NotImplementedError
+
+
+class DraftLoader[D: Draft]:
+    """Makes the drafter of one kind of draft."""
+
+    def __init__(self, draft: D) -> None:
+        self.draft = draft
+
+    def check(self, target: Source | Transformer, config: ModelConfig) -> None:
+        """Refuses a draft that cannot serve the target, before the target's weights are read."""
+
+    def load(self, model: Transformer) -> Drafter:
+        raise NotImplementedError
+
+    def abstract(self, model: Transformer) -> Drafter:
+        """The drafter with only the shapes of its weights, for sizing. A kind that has weights overrides this."""
+        return self.load(model)

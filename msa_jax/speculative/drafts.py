@@ -1,4 +1,4 @@
-"""The kinds of draft that a user can ask for."""
+"""The kinds of draft that a user can ask for. The commands import this for their help, so it must not import JAX."""
 
 import dataclasses
 import os
@@ -9,12 +9,18 @@ MAX_DRAFT_TOKENS = 16
 """Up to here, verifying and drafting both stay within the 32 rows a request that the decode kernels take."""
 
 
+class Draft:
+    """The options of one kind of draft."""
+
+    num_tokens: int
+
+
 def _check(draft: object, name: str, high: int) -> None:
     object.__setattr__(draft, name, checked_int(name, getattr(draft, name), 1, high))
 
 
 @dataclasses.dataclass(frozen=True)
-class NGramDraft:
+class NGramDraft(Draft):
     """Prompt lookup: find the last few tokens earlier in the sequence, and propose what followed them there."""
 
     num_tokens: int = 4
@@ -31,7 +37,7 @@ class NGramDraft:
 
 
 @dataclasses.dataclass(frozen=True)
-class Eagle3Draft:
+class Eagle3Draft(Draft):
     """An EAGLE3 draft model, from a folder or a Hub id."""
 
     source: str | os.PathLike[str]
@@ -45,13 +51,10 @@ class Eagle3Draft:
 
 
 @dataclasses.dataclass(frozen=True)
-class MTPDraft:
+class MTPDraft(Draft):
     """The checkpoint's own multi-token prediction modules. Draft position s uses module s mod their count."""
 
     num_tokens: int = 3
 
     def __post_init__(self) -> None:
         _check(self, "num_tokens", MAX_DRAFT_TOKENS)
-
-
-type Draft = NGramDraft | Eagle3Draft | MTPDraft

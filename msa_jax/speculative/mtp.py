@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
+from msa_jax.config import ModelConfig
 from msa_jax.model import Transformer
 from msa_jax.model.context import LayerContext
 from msa_jax.model.packing import Rows
-from msa_jax.speculative.drafter import Confirmed, Drafter
+from msa_jax.speculative.drafter import Confirmed, Drafter, DraftLoader
+from msa_jax.speculative.drafts import MTPDraft
+from msa_jax.weights.load import reader_for
+from msa_jax.weights.sources import Source
 
 
 class State(NamedTuple):
@@ -78,3 +82,21 @@ class MTPDrafter(Drafter):
             state.hidden.at[seat].set(hidden_at(*recent), mode="drop"),
             state.tokens.at[seat].set(token_at(*recent, ahead), mode="drop"),
         )
+
+
+class MTPLoader(DraftLoader[MTPDraft]):
+    def check(self, target: Source | Transformer, config: ModelConfig) -> None:
+        held = len(target.mtp) if isinstance(target, Transformer) else reader_for(target).num_mtp_modules()
+        if held == 0:
+            raise ValueError(
+                f"draft is {self.draft}, but the checkpoint declares {config.num_mtp_modules} MTP modules and holds "
+                "the weights of none; use Eagle3Draft or NGramDraft"
+            )
+        if held != config.num_mtp_modules:
+            raise ValueError(
+                f"draft is {self.draft}, but the checkpoint has num_mtp_modules={config.num_mtp_modules} and holds the "
+                f"weights of {held}; they must agree"
+            )
+
+    def load(self, model: Transformer) -> MTPDrafter:
+        return MTPDrafter(self.draft.num_tokens)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from msa_jax.model import Transformer
-from msa_jax.speculative.drafter import Confirmed, Drafter
+from msa_jax.speculative.drafter import Confirmed, Drafter, DraftLoader
 from msa_jax.speculative.drafts import NGramDraft
 
 
@@ -42,3 +42,8 @@ class NGramDrafter(Drafter):
         # A match near the end runs out of text, and then goes on through its own draft: a repeat with this period.
         source = found + 1 + jnp.arange(self.num_tokens) % jnp.maximum(end - found, 1)
         return jnp.where(length >= self.min_match, jnp.where(source == end, last, history[source]), -1)
+
+
+class NGramLoader(DraftLoader[NGramDraft]):
+    def load(self, model: Transformer) -> NGramDrafter:
+        return NGramDrafter(self.draft)

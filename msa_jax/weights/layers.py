@@ -10,7 +10,6 @@ from flax import nnx
 
 from msa_jax.model import Transformer
 from msa_jax.trees import num_bytes
-from msa_jax.weights.formats import in_format
 from msa_jax.weights.load import Checkpoint
 from msa_jax.weights.parameters import fill, parameters
 from msa_jax.weights.placing import as_stored
@@ -20,7 +19,7 @@ type Part = int | str
 """A layer's number, or one of the three names above."""
 
 
-class Head(nnx.Module):
+class NormAndHead(nnx.Module):
     """What follows the last layer."""
 
     def __init__(self, model: Transformer) -> None:
@@ -40,7 +39,7 @@ def outline(source: Checkpoint | Transformer) -> Transformer:
 def part_of(model: Transformer, part: Part) -> Any:
     if isinstance(part, int):
         return model.layers[part]
-    return Head(model) if part == HEAD else getattr(model, part)
+    return NormAndHead(model) if part == HEAD else getattr(model, part)
 
 
 def read_part(checkpoint: Checkpoint | Transformer, part: Part) -> Any:
@@ -58,9 +57,8 @@ def read_part(checkpoint: Checkpoint | Transformer, part: Part) -> Any:
 def read_ahead(checkpoint: Checkpoint, parts: Sequence[Part]) -> Generator[Any, None, None]:
     """The modules in turn, each read while the one before is in use. Each is good only until the next is asked for."""
     coming: collections.deque[Future[Any]] = collections.deque()
-    # If reading is the slower, a part is asked for before the last has arrived, so the slabs never pause between them.
-    # A saved model is read by Orbax, which is given one part at a time.
-    with ThreadPoolExecutor(1 if checkpoint.manifest else 2) as pool:
+    # If reading is the slower, a part is asked for before the last has arrived.
+    with ThreadPoolExecutor(checkpoint.files.concurrent_reads) as pool:
         for index in range(len(parts)):
             coming.extend([pool.submit(read_part, checkpoint, part) for part in parts[index + len(coming) : index + 2]])
             module = coming.popleft().result()
@@ -80,10 +78,8 @@ def read_to_host(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
 
 def part_bytes(checkpoint: Checkpoint, part: Part) -> int:
     """On the device."""
-    names = _names(checkpoint.model, part)
-    if manifest := checkpoint.manifest:
-        return num_bytes([in_format(checkpoint.specs[name], manifest.quantized.get(name)) for name in names.values()])
-    return num_bytes([checkpoint.stored[name].like for name in names.values()])
+    names = _names(checkpoint.model, part).values()
+    return num_bytes([checkpoint.files.like(checkpoint.specs[name]) for name in names])
 
 
 def _names(model: Transformer, part: Part) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A model's parameters as a flat dictionary, keyed by dotted path."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,12 @@ def abstract_model(
     model = nnx.eval_shape(build)
     model.layers = nnx.List(nnx.clone(model.layers[distinct.index(kind)]) for kind in kinds)
     return model
+
+
+def abstract_like(model: Transformer, **settings: Any) -> Transformer:
+    """The `abstract_model` with the config, dtypes, MTP modules and tower of `model`. `settings` change the config."""
+    config, vision = dataclasses.replace(model.config, **settings), model.vision and model.vision.settings
+    return abstract_model(config, model.dtype, model.index_dtype, len(model.mtp), vision)
 
 
 def parameters(model: nnx.Module) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from msa_jax.checks import checked_choice, invalid
 from msa_jax.config.export import write_config
 from msa_jax.model import Transformer
 from msa_jax.weights.hugging_face.export import check_export_folder, export
-from msa_jax.weights.load import Checkpoint, has_tower, load_config, load_model, stored_dtype
+from msa_jax.weights.load import Checkpoint, load_model, reader_for
 from msa_jax.weights.orbax.saved import check_destination, companion_files, save_with_files
 from msa_jax.weights.sources import Source, pin
 from msa_jax.weights.tokenizer import TOKENIZER_FILES
@@ -59,17 +59,17 @@ def convert(
     One that cannot be loaded is then left out, with a warning.
     """
     source = pin(source, revision)
-    files = companion_files(source)
+    files, reader = companion_files(source), reader_for(source)
     # Loading can take many minutes, so what the save would refuse is refused first.
     if format == "hf":
-        config = load_config(source)
+        config = reader.config()
         write_config(config if num_layers is None else config.first_layers(num_layers))
         check_export_folder(folder, files)
     else:
         check_destination(folder, files)
     if vision is None:
-        vision = num_layers is None and has_tower(source) and _tower_loads(source)
-    model = load_model(source, dtype=dtype or stored_dtype(source, num_layers), num_layers=num_layers, vision=vision)
+        vision = num_layers is None and reader.has_tower() and _tower_loads(source)
+    model = load_model(source, dtype=dtype or reader.dtype(num_layers), num_layers=num_layers, vision=vision)
     _save(model, folder, format, files)
     return model
 

@@ -23,14 +23,14 @@ from msa_jax.model.vocabulary import Embedding
 from msa_jax.research.layerwise import Chunks, compiled, run_chunk
 from msa_jax.research.workspace import Arrays, damaged, sync
 from msa_jax.trees import map_runs, num_bytes
-from msa_jax.weights.layers import EMBEDDING, HEAD, Head, part_bytes
+from msa_jax.weights.layers import EMBEDDING, HEAD, NormAndHead, part_bytes
 from msa_jax.weights.load import Checkpoint
 
 _HEAD_ROWS = 512
 """The logits of this many rows are held at a time."""
 
 
-class Stream:
+class Activations:
     """Each chunk's activations between two layers. The first `resident` stay on the device.
 
     The rest go to a file, and so to the host's memory for as long as the system has room to cache it.
@@ -78,7 +78,7 @@ class Passes:
         self.shape = self.chunks.sizes.chunk_size, self.config.hidden_size
         self.resident = self._room(checkpoint) // (math.prod(self.shape) * self.model.dtype.itemsize)
 
-    def embed(self, vocabulary: Embedding) -> Stream:
+    def embed(self, vocabulary: Embedding) -> Activations:
         stream = self.stream(0)
         for index, chunk in enumerate(self.chunks):
             x = _lookup(vocabulary, self._rows(self.tokens, chunk.start), chunk.num_tokens)
@@ -90,7 +90,7 @@ class Passes:
             stream.put(index, jnp.asarray(x))
         return stream
 
-    def layer(self, layer: DecoderLayer, number: int, entering: Stream) -> Stream:
+    def layer(self, layer: DecoderLayer, number: int, entering: Activations) -> Activations:
         leaving = self.stream(number + 1)
         cache = _empty_cache(layer, self.chunks.num_pages, self.kv_dtype)
 
@@ -107,7 +107,7 @@ class Passes:
                         file.write(np.asarray(ids)[: self.chunks[index].num_tokens].tobytes())
         return leaving
 
-    def logprobs(self, head: Head, stream: Stream) -> np.ndarray:
+    def logprobs(self, head: NormAndHead, stream: Activations) -> np.ndarray:
         """For every token, that of the next. At the end of a prompt it means nothing."""
 
         def run(index: int) -> jax.Array:
@@ -129,7 +129,7 @@ class Passes:
             for n, shapes in enumerate(token_shapes(self.config))
         ]
 
-    def save(self, stream: Stream, layers: Iterable[int]) -> None:
+    def save(self, stream: Activations, layers: Iterable[int]) -> None:
         """Puts on the disk the whole stream, and the choices of these layers."""
         for index, x in stream.on_device.items():
             stream.file[index] = x
@@ -140,9 +140,9 @@ class Passes:
             if path.name not in (f"stream-{number}" for number in but):
                 path.unlink()
 
-    def stream(self, number: int) -> Stream:
+    def stream(self, number: int) -> Activations:
         """The one that enters that layer. It holds what was saved, if anything."""
-        return Stream(Arrays(self.folder / f"stream-{number}", self.shape, self.model.dtype), self.resident)
+        return Activations(Arrays(self.folder / f"stream-{number}", self.shape, self.model.dtype), self.resident)
 
     def _rows(self, tokens: np.ndarray, start: int) -> np.ndarray:
         rows = tokens[start : start + self.shape[0]]
@@ -184,5 +184,5 @@ def _lookup(vocabulary: Embedding, tokens: jax.Array, count: int) -> jax.Array:
     return jnp.where(jnp.arange(len(tokens))[:, None] < count, vocabulary(tokens), 0)
 
 
-def _logprobs(head: Head, x: jax.Array, targets: jax.Array) -> jax.Array:
+def _logprobs(head: NormAndHead, x: jax.Array, targets: jax.Array) -> jax.Array:
     return map_runs(lambda run, ids: jax.vmap(token_logprob)(head(run), ids), x, targets, most_rows=_HEAD_ROWS)

@@ -28,7 +28,7 @@ from msa_jax.research.sparsifying.recipe import Recipe
 from msa_jax.research.sparsifying.retrieval import with_records
 from msa_jax.research.workspace import Arrays, Workspace
 from msa_jax.weights.layers import EMBEDDING, read_ahead, read_part, read_to_host
-from msa_jax.weights.load import Checkpoint, load_config, stored_dtype
+from msa_jax.weights.load import Checkpoint, load_config, reader_for
 from msa_jax.weights.orbax.saved import check_destination, companion_files, save_with_files
 from msa_jax.weights.parameters import fill
 from msa_jax.weights.sources import Source, pin
@@ -112,7 +112,7 @@ def sparsify(
             # Release 0.1 let the tokenizer's class split the text. A run that it began goes on with those tokens.
             tokens = cut_sequences(text, load_tokenizer(source, by_class=True), recipe.length, recipe.sequences)
         workspace.require(tokenizer=_digest(tokens.tobytes()))
-        dense = Checkpoint(source, stored_dtype(source))
+        dense = Checkpoint(source, reader_for(source).dtype())
         workspace.require(model=_model_digest(dense))
         if not workspace.saved:
             # The headers settle whether the head is tied, so the config is taken again.

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face checkpoint: `config.json`, and safetensors in one file or in shards."""
+"""Finds a Hugging Face checkpoint's files, and in their headers the tensors of each parameter."""
 
 import functools
 import warnings
@@ -27,6 +27,10 @@ _QUANTIZERS_WORDS = ("scale", "zero_point", "g_idx")
 """A tensor so named changes what a weight means, so it is never left out with a mere warning."""
 
 type Spell = Callable[[str, Shape, ModelConfig], list[Pieces]]
+
+
+class NoWeightsError(ValueError):
+    """The source is a config alone."""
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -75,7 +79,7 @@ def _weights_file(source: Source) -> tuple[Path, str]:
     for name in names:
         if (folder / name).exists():
             return folder, name
-    raise ValueError(f"{folder} holds no weights: it has no {' and no '.join(names)}")
+    raise NoWeightsError(f"{folder} holds no weights: it has no {' and no '.join(names)}")
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -35,7 +35,7 @@ THREADS = 12
 SLAB_BYTES = 2**27
 
 
-class Readers:
+class SlabPool:
     """The threads that take slabs, in the order that they were asked for, and the host's memory for those slabs."""
 
     def __init__(self) -> None:
@@ -71,30 +71,32 @@ def read_weights(
     config: ModelConfig,
     mesh: Mesh | None = None,
     progress: bool = True,
-    readers: Readers | None = None,
+    pool: SlabPool | None = None,
 ) -> dict[str, Any]:
     """Each parameter on its devices. A process reads only the rows that its own devices hold, and those once."""
     places = {name: checked_placement(name, x.spec.axes, x.like, config, mesh) for name, x in weights.items() if mesh}
-    shares = {name: _shares(weight, places.get(name, Placement()), mesh) for name, weight in weights.items()}
-    slabs = [(share, start) for group in shares.values() for share in group for start in share.starts]
-    readers = readers or Readers()
+    transfers = {name: _transfers(weight, places.get(name, Placement()), mesh) for name, weight in weights.items()}
+    slabs = [(transfer, start) for group in transfers.values() for transfer in group for start in transfer.starts]
+    pool = pool or SlabPool()
 
-    def load(slab: tuple[_Share, int]) -> float:
-        share, start = slab
-        share.load(start, readers)
-        return share.slab_bytes
+    def load(slab: tuple[_Transfer, int]) -> float:
+        transfer, start = slab
+        transfer.load(start, pool)
+        return transfer.slab_bytes
 
-    with loading(sum(share.slab_bytes for share, _ in slabs), progress) as advance:
-        for size in readers.threads.map(load, _new_shapes_first(slabs)):
+    with loading(sum(transfer.slab_bytes for transfer, _ in slabs), progress) as advance:
+        for size in pool.threads.map(load, _new_shapes_first(slabs)):
             advance(size)
-    parts = {name: [part for share in group for part in share.parts.values()] for name, group in shares.items()}
+    parts = {
+        name: [part for transfer in group for part in transfer.parts.values()] for name, group in transfers.items()
+    }
     if mesh is None:
         return {name: whole for name, (whole,) in parts.items()}
     return {name: _joined(parts[name], weight.like.shape, places[name], mesh) for name, weight in weights.items()}
 
 
-class _Share:
-    """Some rows of a parameter, and the devices that hold them. Each may have other columns."""
+class _Transfer:
+    """Some rows of a parameter, on their way to the devices that hold them. Each device may take other columns."""
 
     def __init__(self, weight: StoredWeight, axes: list[np.ndarray], columns: dict[Any, slice]) -> None:
         """`axes` holds the indices that the rows have in the checkpoint, for each axis but the columns'."""
@@ -106,21 +108,21 @@ class _Share:
         own_columns = len(range(shape[-1])[next(iter(columns.values()))])
         self.packs = is_packed(weight.like, weight.spec.dtype, (*map(len, axes), own_columns))
 
-        # The slabs are equal, so that they share a compilation. The last may overlap the one before it.
         size = num_bytes(weight.like) * math.prod(map(len, axes)) / math.prod(shape[: len(axes)])
-        unit = PATCH if len(shape) == 2 else 1
-        count = math.ceil(self.length / (max(SLAB_BYTES * self.length // (size * unit), 1) * unit))
-        self.step = min(math.ceil(self.length / count / unit) * unit, self.length)
+        self.step = _slab_length(self.length, size, unit=PATCH if len(shape) == 2 else 1)
+        # The slabs are equal, so that they share a compilation. The last may overlap the one before it.
         self.starts = [min(start, self.length - self.step) for start in range(0, self.length, self.step)]
         self.slab_bytes = size / len(self.starts)
         self.small = size <= SLAB_BYTES / 8
         """Then it is read into new memory and sent as it is. A CPU device may keep that memory for its own."""
 
-    def load(self, start: int, readers: Readers) -> None:
+    def load(self, start: int, pool: SlabPool) -> None:
         like, axes = self.weight.like, [self.axes[0][start : start + self.step], *self.axes[1:]]
         rows = np.ravel_multi_index(np.ix_(*axes), like.shape[: len(axes)])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows.size, *x.shape[len(axes) :]), x.dtype), like)
-        with _new(shapes) if self.small else readers.lent(shapes) as flat:
+        # Pinning takes room on a device for a moment, which must be one of the model's.
+        memory = _new(shapes) if self.small else pool.lent(shapes)
+        with jax.default_device(next(iter(self.columns))), memory as flat:
             self.weight.read(rows.ravel(), flat)
             self._send(flat, rows.shape, start)
 
@@ -156,6 +158,15 @@ class _Share:
                 jax.block_until_ready(self.parts[device])
 
 
+def _slab_length(length: int, size: float, unit: int) -> int:
+    """How many of `length` rows, which take `size` bytes, go into a slab. It is all of them or a multiple of `unit`."""
+    unit_bytes = size / length * unit
+    units = math.ceil(length / unit)
+    most_units_in_a_slab = max(math.floor(SLAB_BYTES / unit_bytes), 1)
+    slabs = math.ceil(units / most_units_in_a_slab)
+    return min(math.ceil(units / slabs) * unit, length)
+
+
 @jax.jit(static_argnames=("length", "packs"))
 def _blank(slab: Any, *, length: int, packs: bool) -> Any:
     """Room for `length` such rows. Outside `jit` the zero would be sent, and the device would wait behind the slabs."""
@@ -181,11 +192,11 @@ def _new(shapes: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext(jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes))
 
 
-def _shares(weight: StoredWeight, where: Placement, mesh: Mesh | None) -> list[_Share]:
+def _transfers(weight: StoredWeight, where: Placement, mesh: Mesh | None) -> list[_Transfer]:
     shape = weight.like.shape
     axes = [np.arange(size) for size in shape[:-1] or shape]  # A vector's entries count as its rows.
     if mesh is None:
-        return [_Share(weight, axes, {jax.config.values["jax_default_device"]: slice(None)})]
+        return [_Transfer(weight, axes, {jax.config.values["jax_default_device"]: slice(None)})]
     if where.order is not None:
         axes[where.axis] = where.order
     by_rows: dict[tuple, dict[Any, slice]] = collections.defaultdict(dict)
@@ -193,16 +204,16 @@ def _shares(weight: StoredWeight, where: Placement, mesh: Mesh | None) -> list[_
     for device, index in indices.items():
         by_rows[index[: len(axes)]][device] = index[-1]
     return [
-        _Share(weight, [axis[part] for axis, part in zip(axes, index, strict=True)], columns)
+        _Transfer(weight, [axis[part] for axis, part in zip(axes, index, strict=True)], columns)
         for index, columns in by_rows.items()
     ]
 
 
-def _new_shapes_first(slabs: list[tuple[_Share, int]]) -> list[tuple[_Share, int]]:
+def _new_shapes_first(slabs: list[tuple[_Transfer, int]]) -> list[tuple[_Transfer, int]]:
     """Each shape needs a compilation. In the files' order, every thread would wait for each of them in turn."""
-    firsts: dict[tuple, tuple[_Share, int]] = {}
-    for share, start in slabs:
-        firsts.setdefault((share.weight.like.shape, share.packs, *share.columns), (share, start))
+    firsts: dict[tuple, tuple[_Transfer, int]] = {}
+    for transfer, start in slabs:
+        firsts.setdefault((transfer.weight.like.shape, transfer.packs, *transfer.columns), (transfer, start))
     early = set(firsts.values())
     return sorted(slabs, key=lambda slab: slab not in early)
 

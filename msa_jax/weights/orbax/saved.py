@@ -9,7 +9,6 @@ therefore names a complete checkpoint, the old one or the new. Saves into one fo
 
 import dataclasses
 import functools
-import itertools
 import json
 import os
 import re
@@ -26,15 +25,12 @@ from msa_jax.config import ModelConfig
 from msa_jax.config.model import with_boolean_flags
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
-from msa_jax.model.weights import WeightSpec, axes_of
-from msa_jax.parallel.mesh import Mesh
-from msa_jax.parallel.placement import Placement, placement
-from msa_jax.progress import loading
-from msa_jax.trees import num_bytes
-from msa_jax.weights.formats import format_of, in_format
-from msa_jax.weights.orbax.arrays import read_arrays, write_arrays
+from msa_jax.model.weights import axes_of
+from msa_jax.parallel.placement import placement
+from msa_jax.weights.formats import format_of
+from msa_jax.weights.orbax.arrays import by_name, write_arrays
 from msa_jax.weights.parameters import parameters, variables
-from msa_jax.weights.placing import as_stored, checked_placement, for_kernels, place, unplace
+from msa_jax.weights.placing import as_stored, unplace
 from msa_jax.weights.sources import Source, read_json, resolve
 from msa_jax.weights.tokenizer import TOKENIZER_FILES, read_tokenizer_files
 from msa_jax.weights.writing import locked, write_atomically
@@ -87,7 +83,7 @@ def save_with_files(model: Transformer, folder: Source, files: Mapping[str, byte
         _remove_unused_weights(path)
         before = companion_files(path)
         try:
-            write_arrays(path / manifest.weights, _flat(weights))
+            write_arrays(path / manifest.weights, by_name(weights))
             _replace_companions(path, before if files is None else files)
             write_atomically(path / MANIFEST, content.encode())
         finally:
@@ -138,11 +134,6 @@ def off_mesh(model: Transformer) -> dict[str, Any]:
     return weights
 
 
-def _flat(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays by name. Those of a quantized weight are `name.codes`, `name.scales` and so on."""
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(weights)}
-
-
 def check_destination(folder: Source, files: Mapping[str, bytes] | None = None) -> Path:
     """The absolute path of `folder`, provided that a save there, with those companion files, harms nothing."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
@@ -158,37 +149,3 @@ def check_destination(folder: Source, files: Mapping[str, bytes] | None = None) 
     if files is not None and not read_tokenizer_files(path).items() <= files.items():
         raise ValueError(f"folder='{folder}' holds another model's tokenizer; choose another folder, or empty it first")
     return path
-
-
-def restore(
-    source: Source,
-    manifest: Manifest,
-    wanted: Mapping[str, WeightSpec],
-    mesh: Mesh | None = None,
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Reads the wanted parameters, and no others, in the wanted dtypes. The host holds one layer at a time."""
-    path = (resolve(source, [f"{manifest.weights}/*"]) / manifest.weights).resolve()
-    likes = {name: in_format(spec, manifest.quantized.get(name)) for name, spec in wanted.items()}
-    places = {
-        name: checked_placement(name, wanted[name].axes, x, manifest.config, mesh) for name, x in likes.items() if mesh
-    }
-
-    def target(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        if mesh is None:
-            sharding: Any = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        else:  # Orbax cuts only evenly, so a weight that is reordered gets its final cut on the devices.
-            sharding = places[name].unordered().sharding(mesh, x.ndim)
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    arrays = {}
-    with loading(num_bytes(likes), progress) as advance:
-        for _, names in itertools.groupby(likes, key=lambda name: name.split(".")[:2]):
-            layer = {name: jax.tree.map(functools.partial(target, name), likes[name]) for name in names}
-            read = jax.tree.unflatten(jax.tree.structure(layer), read_arrays(path, _flat(layer)))
-            for name, weight in read.items():
-                if mesh is not None:
-                    weight = jax.tree.map(functools.partial(place, where=places[name], mesh=mesh), weight)
-                arrays[name] = for_kernels(weight, wanted[name].dtype, places.get(name, Placement()), mesh)
-            advance(num_bytes(layer))
-    return arrays

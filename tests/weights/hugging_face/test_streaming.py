@@ -48,13 +48,13 @@ def test_the_host_holds_only_the_slabs_in_hand(tmp_path, monkeypatch):
 def test_a_slab_reaches_the_device_before_any_work_on_it_is_queued(tmp_path, monkeypatch):
     """An operand that is sent with its operation would make a device that is computing wait behind other slabs."""
 
-    def guarded(*arguments, put=slabs._Share._put):
+    def guarded(*arguments, put=slabs._Transfer._put):
         with jax.transfer_guard_host_to_device("disallow_explicit"):
             put(*arguments)
 
     folder, _ = quantize(write_m3(tmp_path / "m3", shared_intermediate_size=64), tmp_path, "nvfp4")
     want = parameters(load_model(folder, "bfloat16"))
-    monkeypatch.setattr(slabs._Share, "_put", guarded)
+    monkeypatch.setattr(slabs._Transfer, "_put", guarded)
     monkeypatch.setattr(slabs, "SLAB_BYTES", 2**14)
     jax.tree.map(np.testing.assert_array_equal, parameters(load_model(folder, "bfloat16")), want)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from msa_jax.weights import load, load_config, load_model, load_tokenizer, resolve, save_model
+from msa_jax.weights.orbax.reader import OrbaxFiles
 from msa_jax.weights.parameters import parameters
 from msa_jax.weights.save import convert
 from tests.helpers.checkpoints import write_m3
@@ -96,20 +97,20 @@ def test_simultaneous_saves_take_turns(source, saved):
     models = [load_model(source, num_layers=1), load_model(source, "bfloat16")]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save_model, models * 2, [saved] * 4))
-    result = load_model(saved, load.stored_dtype(saved))
+    result = load_model(saved, load.reader_for(saved).dtype())
     assert_same(result, models[result.config.num_layers - 1])
     assert len(list(saved.iterdir())) == 2
 
 
 def test_a_load_that_a_save_overtakes_gives_the_new_model(source, saved, monkeypatch):
-    new, restore = load_model(source, num_layers=1), load.restore
+    new, restore = load_model(source, num_layers=1), OrbaxFiles.read
 
     def overtaken(*arguments):
         monkeypatch.undo()
         save_model(new, saved)
         return restore(*arguments)
 
-    monkeypatch.setattr(load, "restore", overtaken)
+    monkeypatch.setattr(OrbaxFiles, "read", overtaken)
     assert_same(load_model(saved), new)
 
 
