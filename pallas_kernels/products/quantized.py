@@ -18,8 +18,7 @@ INT4_ZERO = 8
 
 
 class Quantized:
-    """A weight `[..., out, in]` in 8 or 4 bits. `Quantized(codes, scales, row_scales=None, zeros=None)` makes one from
-    the arrays that checkpoints store, whose dtypes tell its kind.
+    """A weight `[..., out, in]` in 8 or 4 bits, made from a checkpoint's arrays. Their dtypes tell its kind.
 
     MXFP8: `codes` are E4M3, and `scales` `[..., out, in / 32]` are uint8 exponents with a bias of 127.
     In the others, `codes` `[..., out, in / 2]` are uint8, two values each, the even column in the low nibble.
@@ -38,6 +37,11 @@ class Quantized:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(Unpacked if cls is Quantized else cls)
+
+    def __init__(
+        self, codes: jax.Array, scales: jax.Array, row_scales: jax.Array | None = None, zeros: jax.Array | None = None
+    ) -> None:
+        """For `help` and type checkers. What runs is the `__init__` of `Unpacked`, which takes the same."""
 
     @property
     def kind(self) -> str:

@@ -12,7 +12,7 @@ from pallas_kernels.norm import add_and_norm
 from pallas_kernels.router import choose_experts
 from tests.helpers.options import on_a_small_gpu
 from tests.helpers.paged import BF16
-from tests.pallas_kernels.test_experts import random_weight
+from tests.helpers.random_weights import random_weight
 
 pytestmark = pytest.mark.gpu
 

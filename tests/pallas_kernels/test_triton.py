@@ -16,7 +16,8 @@ from pallas_kernels import dispatch, triton_launch
 from pallas_kernels.options import H100, Device, Options
 from tests.helpers.options import on_gpu
 from tests.helpers.paged import BF16, FP8, make_batch
-from tests.pallas_kernels import test_attention, test_indexer
+from tests.pallas_kernels.attention import test_attention
+from tests.pallas_kernels.indexer import test_indexer
 
 L4_SHARED_BYTES = 99 * 1024
 
