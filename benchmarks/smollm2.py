@@ -58,7 +58,7 @@ def acceptance():
 def batching():
     llm = LLM(MODEL, dtype="bfloat16", prefix_caching=False, **SIZES)
     prompts = chats(text for texts in TASKS.values() for text in texts)
-    params = SamplingParams(max_tokens=32, temperature=0.8, ignore_eos=True)
+    params = SamplingParams(max_tokens=32, temperature=0.8, seed=0, ignore_eos=True)
     together = llm.generate(prompts, params)
     same = sum(llm.generate([p], params)[0].token_ids == c.token_ids for p, c in zip(prompts, together, strict=True))
     print(json.dumps({"prompts": len(prompts), "tokens_each": params.max_tokens, "same_alone_and_batched": same}))

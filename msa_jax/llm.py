@@ -148,7 +148,7 @@ class LLM:
             raise ValueError(f"num_pages is {self.num_pages}; the shortest request needs {sizes.pages_for(2)}")
         limit = f"max_len {self.max_len}" if self.max_len == sizes.max_len else f"num_pages {self.num_pages}"
         self.engine = Engine(runner)
-        entropy = from_each_process(secrets.randbits(63), self.model.mesh)[0]  # Processes must draw the same seeds.
+        entropy = self._shared_entropy()
         self.frontend = Frontend(
             self.model.config, codec, self.max_len, limit, prefix_caching, generation, entropy, self.model.vision
         )
@@ -194,8 +194,8 @@ class LLM:
     ) -> list[Completion]:
         """Reply to one chat or a list of them. M3's replies are split into `reasoning`, `text` and `tool_calls`.
 
-        Without `params`, the checkpoint's `generation_config.json` decides, and each chat gets a fresh seed. What a
-        message spells out is never a special token, unless `allow_special_tokens` says so.
+        Without `params`, the checkpoint's `generation_config.json` decides. What a message spells out is never a
+        special token, unless `allow_special_tokens` says so.
         """
         items = checked_items("messages", messages, "messages, or of chats")
         chats = [
@@ -272,12 +272,17 @@ class LLM:
             first = f"prompt {requests[failed[0]]}: {failed[0].error}"
             warnings.warn(f"{len(failed)} of {len(requests)} requests failed; {first}", RuntimeWarning, stacklevel=3)
 
+    def _shared_entropy(self) -> int:
+        """All processes must draw the same seeds."""
+        return from_each_process(secrets.randbits(63), self.model.mesh)[0]
+
     def _check_processes_agree(self, requests: Iterable[Request]) -> None:
         """Each process plans every step for itself, so with other requests they would hang, or mix their results."""
         if jax.process_count() > 1:
             asked = [(r.tokens, r.params, r.tape and r.tape.digest(), [x.key for x in r.embedded]) for r in requests]
             digest = zlib.crc32(repr(asked).encode())
             if len(set(from_each_process(digest, self.model.mesh))) > 1:
+                self.frontend.reseed(self._shared_entropy())  # They may have drawn different numbers of seeds.
                 raise ValueError("prompts, params or choices differ between processes; all must pass the same")
 
     def _pieces(self, requests: dict[Request, int]) -> Generator[Completion, None, None]:

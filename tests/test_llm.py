@@ -59,6 +59,13 @@ def test_samples_share_their_prompt_even_without_prefix_caching():
     assert ids(completions[:1]) == ids(llm.generate([prompt(50)], SAMPLED))
 
 
+def test_without_a_seed_every_prompt_and_every_call_has_its_own_sample():
+    params = SamplingParams(max_tokens=8, temperature=2.0, ignore_eos=True)
+    first, second = small_llm(), small_llm()
+    samples = [tuple(c.token_ids) for llm in (first, first, second) for c in llm.generate([prompt(9)] * 4, params)]
+    assert len(set(samples)) == 12
+
+
 def test_a_seeded_request_ignores_its_neighbours_but_not_its_seed():
     llm, filtered = small_llm(), SamplingParams(max_tokens=9, temperature=1.3, top_k=4)
     alone = ids(llm.generate([prompt(20)], SAMPLED))

@@ -35,7 +35,7 @@ def generate(
     temperature: Annotated[float | None, Option(help="0 is greedy. [default: 0]")] = None,
     top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens. [default: all]")] = None,
     top_p: Annotated[float | None, Option(help="Sample from those that hold this share. [default: 1]")] = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same samples. [default: 0]")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same samples. [default: none]")] = None,
     stop: Annotated[list[str] | None, Option(help="End at this string. May be repeated.")] = None,
     n: Annotated[int, Option("--n", "-n", help="Samples for each prompt.")] = 1,
     logprobs: Annotated[int | None, Option(help="Record log-probabilities, with this many top tokens.")] = None,

@@ -13,7 +13,7 @@ import typer
 
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.progress import logged_bar
-from msa_jax.serving.jobs import inputs
+from msa_jax.serving.jobs import files, inputs, stamps
 from msa_jax.serving.jobs.results import Results, Tally
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def run_file(job: Job, load: Callable[[], "LLM"]) -> None:
                 raise ValueError(f"--output {job.output} is the input file")
             total, digest = inputs.survey(job.input)
             results = stack.enter_context(contextlib.closing(Results(job.output, digest))) if job.writes else Tally()
+            if job.writes and not stamps.is_earlier(results.stamp):
+                files.check_nulls(job.input)
         hosts.check_same("--input", digest)
         lines = range(total * job.shard.number // job.shard.total, total * (job.shard.number + 1) // job.shard.total)
         if results.num_done:

@@ -38,7 +38,7 @@ def score(
     Here --max-len defaults to the model's limit. The options for drafts, pages and decoding change nothing.
     """
     from msa_jax.research.scoring.run import Scorer
-    from msa_jax.serving.jobs import inputs
+    from msa_jax.serving.jobs import files, inputs
     from msa_jax.serving.jobs.results import to_json
     from msa_jax.weights.sources import pin
     from msa_jax.weights.writing import claimed_file, claimed_folder, write_atomically
@@ -64,6 +64,7 @@ def score(
             stack.callback(_remove_if_empty, folder)
         if input_path is not None:
             inputs.survey(input_path)
+            files.check_nulls(input_path)
         scorer = Scorer(pin(model, engine.revision), **{name: getattr(engine, name) for name in _USED_OPTIONS})
         headings, requests = zip(*_requests(prompt or [], input_path, scorer.frontend), strict=True)
         on_layer = _progress(scorer.config.num_layers)

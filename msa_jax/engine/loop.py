@@ -122,6 +122,11 @@ class Engine:
         return Load(waiting, running, sum(rank.pool.num_free for rank in ranks))
 
     @property
+    def cache_dtypes(self) -> list[tuple[str, str]]:
+        """For each layer's cache, the names of the dtypes of K and V and of the index keys."""
+        return [(str(cache.kv_dtype), str(cache.index_dtype)) for cache in self.runner.state.caches]
+
+    @property
     def num_prefilled(self) -> int:
         return self.scheduler.num_prefilled
 

@@ -34,6 +34,11 @@ class Vocabulary:
             self.decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self.ordinary = frozenset(tokenizer.get_vocab().values()).difference(self.special)
 
+    @functools.cached_property
+    def any_word(self) -> list[int]:
+        """A token that can stand for the text before a completion."""
+        return next(([token] for token in sorted(self.ordinary) if self.decode([token]).isalnum()), [])
+
 
 class TextStream:
     """Takes tokens with `push` and gives text with `take`. Neither gets slower as the completion grows.
@@ -46,6 +51,8 @@ class TextStream:
         always_shown: Special tokens, as text, that are not skipped.
         answer_in: Takes each new piece of text and whether it is the last, and gives the part that belongs to a chat's
             answer. Only that part is searched for stop strings and given out.
+        keep_first_space: SentencePiece drops the space that opens a text, as one that it has added itself. Where a
+            grammar has asked for each byte, that space is part of the answer.
     """
 
     def __init__(
@@ -59,6 +66,7 @@ class TextStream:
         min_tokens: int = 0,
         always_shown: Collection[str] = (),
         answer_in: Callable[[str, bool], str] | None = None,
+        keep_first_space: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
         self._answer_in = answer_in
@@ -66,7 +74,7 @@ class TextStream:
         if always_shown:
             self._hidden = {token for token in self._hidden if vocabulary.special[token] not in always_shown}
         last = list(itertools.islice(filter(self._is_shown, reversed(prompt)), 2 * _CHARACTER_TOKENS))
-        self._decoder = _Decoder(vocabulary.decode, last[::-1])
+        self._decoder = _Decoder(vocabulary.decode, last[::-1] or (vocabulary.any_word if keep_first_space else []))
         self._marks = _marks_for({token: vocabulary.special[token] for token in self._hidden}, stop) if stop else {}
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
         self._stop = [*stop, *map(self._marked, stop)] if self._marks else stop

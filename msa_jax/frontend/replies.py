@@ -35,6 +35,7 @@ class ReplyStream:
             skip_special_tokens=params.skip_special_tokens and not (form.split and form.think_tags == M3_TAGS),
             stop_ids=request.stop_ids,
             min_tokens=params.min_tokens,
+            keep_first_space=constraint is not None,
             always_shown=form.think_tags or (),
             answer_in=self._answer_in if form.think_tags else None,
         )

@@ -77,7 +77,7 @@ class Frontend:
         """
         self._check(params)
         tokens, form, embedded = self._encode(prompt, score_only, image_folder)
-        if params.seed is None:
+        if params.seed is None and params.temperature:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(64))
         namespace = self._namespace()
         requests = []
@@ -137,20 +137,22 @@ class Frontend:
                 for request in group:
                     request.tape = Tape(table, recording=capture)
 
+    def reseed(self, entropy: int | str) -> None:
+        """The fresh seeds of requests that are made from now on follow from `entropy`."""
+        self._seeds.seed(entropy)
+
     def forget_prefixes(self) -> None:
         """Requests made from now on share no page with earlier ones."""
         self._shared_namespace = uuid.uuid4().bytes
 
     def completion(self, request: Request, prompt_index: int = 0) -> Completion:
         """All that a finished request has produced. It is asked for once, and not after a piece."""
-        return self._part(request, prompt_index, 0, self._reply(request, self._forms.get(request, PLAIN)))
-
-    def unparsed_text(self, request: Request) -> str | None:
-        """The text that a finished request would have if its reply were not parsed. None if it is not."""
-        form = self._forms[request]
-        if not (form.split and form.think_tags):
-            return None
-        return self._reply(request, dataclasses.replace(form, split=False)).text
+        stream = request.text
+        if not isinstance(stream, ReplyStream):  # Most replies are not decoded while they run.
+            stream = ReplyStream(self.codec, request, self._forms.get(request, PLAIN), None)
+            for token in request.tokens[request.prompt_len :]:
+                stream.push(token)
+        return self._part(request, prompt_index, 0, stream.take(final=True))
 
     def piece(self, request: Request, prompt_index: int = 0) -> Completion:
         """What the request has produced since its last piece. No step may run meanwhile."""
@@ -192,15 +194,6 @@ class Frontend:
         if not (form.must_call or params.structured_outputs):
             return None
         return self.grammars.constraint(params.structured_outputs, form)
-
-    def _reply(self, request: Request, form: ReplyFormat) -> Reply:
-        """All of a finished request's reply. Most are not decoded before."""
-        if isinstance(request.text, ReplyStream) and form is self._forms[request]:
-            return request.text.take(final=True)
-        stream = ReplyStream(self.codec, request, form, None)
-        for token in request.tokens[request.prompt_len :]:
-            stream.push(token)
-        return stream.take(final=True)
 
     def _namespace(self) -> bytes:
         """Without prefix caching, the samples of one prompt still share its pages."""

@@ -108,7 +108,7 @@ def test_no_page_is_shared_with_a_request_that_captures_or_is_forced():
 
 
 def test_each_sample_has_its_own_choices_and_a_streams_pieces_join_up():
-    llm, tokens, sampled = small_llm(), prompt(43), params(5, n=3, temperature=2.0)
+    llm, tokens, sampled = small_llm(), prompt(43), params(5, n=3, temperature=2.0, seed=0)
     completions = llm.generate([tokens], sampled, capture=True, forced=[FREE])
     assert len({tuple(c.token_ids) for c in completions}) == 3
     pieces = list(llm.stream([tokens], sampled, capture=True))

@@ -4,11 +4,14 @@ import json
 import random
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from msa_jax import ModelConfig, SamplingParams
 from msa_jax.frontend.codec import Codec
+from msa_jax.frontend.requests import Frontend
 from msa_jax.weights import load_tokenizer, resolve
 from msa_jax.weights.tokenizer import TOKENIZER_FILES
 
@@ -160,6 +163,25 @@ def test_a_first_space_is_kept_and_can_begin_a_stop_string(sentencepiece):
     prompt, tokens = rules.encode("of").ids + [3] * 20, rules.encode("the type", add_special_tokens=False).ids
     assert codec.stream(prompt).finish(tokens) == " the type"
     assert streamed(codec.stream(prompt, [" the"]), tokens) == ("", 1)
+
+
+@pytest.mark.parametrize("answer", [" yes", "yes", "  the type", " "])
+@pytest.mark.parametrize("prompt", ["", "<turn>", "of"])
+def test_an_answer_under_a_grammar_keeps_every_space(sentencepiece, prompt, answer):
+    codec, _ = sentencepiece
+    config = ModelConfig(vocab_size=codec.vocab_size)
+    frontend = Frontend(config, codec, 99, "max_len", True, {}, 0, None)
+    (request,) = frontend.requests(prompt, SamplingParams(structured_outputs={"choice": [answer]}))
+
+    def last_allowed():
+        return int(np.flatnonzero(np.unpackbits(request.guide.mask().view(np.uint8), bitorder="little"))[-1])
+
+    while (token := last_allowed()) not in request.stop_ids:
+        request.tokens.append(token)
+        request.guide.push(token)
+        request.text.push(token)
+    request.finish_reason = "stop"
+    assert frontend.completion(request).text == answer
 
 
 def test_a_stray_byte_spoils_no_character_before_it(sentencepiece):

@@ -176,7 +176,7 @@ def ruled(source, mesh):
     llm, few = engine(source, mesh, draft=NGramDraft(2, min_match=1)), {"allowed_token_ids": range(4)}
     settings = [few | {"frequency_penalty": 0.4}, {"top_p": 0.5}, few | {"repetition_penalty": 3}, {}, {"top_k": 2}]
     requests = [
-        llm.frontend.requests(prompt, SamplingParams(12, 0.8, logprobs=2, **own))[0]
+        llm.frontend.requests(prompt, SamplingParams(12, 0.8, seed=0, logprobs=2, **own))[0]
         for prompt, own in zip(PROMPTS, settings, strict=True)
     ]
     requests[3].guide = Odd()

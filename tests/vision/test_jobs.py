@@ -50,6 +50,29 @@ def test_openais_lines_take_paths_and_large_data_urls(llm, expected, tmp_path):
     assert "missing.png' is not a file" in missing["error"]["message"] and large["error"] is None
 
 
+def test_an_image_file_is_part_of_the_input(llm, tmp_path, monkeypatch):
+    source, output = write_job(tmp_path, lambda messages: {"messages": messages})
+
+    def run():
+        _, digest = survey(source)
+        with contextlib.closing(Results(output, digest)) as results:
+            run_job(llm, source, digest, results, GREEDY, lambda tokens: None)
+
+    run()
+    output.write_text(begun := json.dumps(records(output)[1]) + "\n")
+    TALL.save(tmp_path / "wide.png")
+    with pytest.raises(ValueError, match="holds results from other image files"):
+        run()
+    WIDE.save(tmp_path / "wide.png")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"'wide\.png' changed while the job ran"):
+        patch.setattr(llm.frontend, "reseed", lambda entropy: TALL.save(tmp_path / "wide.png"))
+        run()
+    assert output.read_text() == begun
+    WIDE.save(tmp_path / "wide.png")
+    run()
+    assert len(records(output)) == 3
+
+
 def test_the_command_on_a_mesh_gives_the_answers_of_one_device(checkpoint, expected, tmp_path):
     """Each `data` rank gets one of the prompts, and a chunk ends inside each image."""
     source, output = write_job(tmp_path, lambda messages: {"messages": messages, "max_tokens": 1, "logprobs": 0})

@@ -26,8 +26,8 @@ class SamplingParams:
     top_k: int = 0
     """0 or -1 keeps every token."""
     top_p: float = 1.0
-    seed: int | None = 0
-    """None draws a fresh one for each prompt."""
+    seed: int | None = None
+    """The same seed, prompt and settings give the same sample. None draws a fresh one for each prompt."""
     stop_token_ids: Sequence[int] = ()
     """These end a completion as the model's own end-of-sequence tokens do."""
     _: dataclasses.KW_ONLY
@@ -95,14 +95,14 @@ class SamplingParams:
 
 
 def checkpoint_params(generation_config: Mapping[str, Any]) -> SamplingParams:
-    """The settings in a `generation_config.json`. For the rest they are OpenAI's defaults, with a fresh seed."""
+    """The settings in a `generation_config.json`. For the rest they are OpenAI's defaults."""
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     given = {name: generation_config[name] for name in names if generation_config.get(name) is not None}
     settings: dict[str, Any] = {"temperature": 1.0} | given
     if generation_config.get("do_sample") is False:
         settings["temperature"] = 0.0
     with naming("generation_config.json"):
-        return SamplingParams(generation_config.get("max_new_tokens"), seed=None, **settings)
+        return SamplingParams(generation_config.get("max_new_tokens"), **settings)
 
 
 def _token_ids(name: str, given: Any) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import gzip
 import importlib.util
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,11 @@ _NESTED_COLUMNS = ("messages", "token_ids", "tools", "chat_template_kwargs", "st
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, numbered from 1. A Parquet file's rows are its lines."""
-    with path.open("rb") as file:
-        opening = file.read(len(_PARQUET))
-    if opening == _PARQUET:
-        yield from enumerate(_parquet_rows(path), start=1)
+    if _opens_with(path, _PARQUET):
+        yield from enumerate(_parquet_lines(path), start=1)
         return
     try:
-        yield from _text_lines(gzip.open if opening.startswith(_GZIP) else open, path)
+        yield from _text_lines(gzip.open if _opens_with(path, _GZIP) else open, path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"--input {path} is a gzip file that is damaged or cut short: {error}") from None
 
@@ -43,7 +41,41 @@ def _text_lines(opener: Any, path: Path) -> Iterator[tuple[int, bytes]]:
                 yield number, content
 
 
-def _parquet_rows(path: Path) -> Iterator[bytes]:
+def check_nulls(path: Path) -> None:
+    """Refuses a Parquet file in which a schema's null may be either a value or a field that the row lacks."""
+    if not _opens_with(path, _PARQUET):
+        return
+    for number, row in enumerate(_parquet_rows(path, only=("tools", "structured_outputs", "body")), start=1):
+        for column, value in row.items():
+            if place := next(_unclear_nulls(value, (column,)), None):
+                raise ValueError(
+                    f"--input {path}, row {number}: {'.'.join(place):.200} is null or absent, which Parquet cannot "
+                    f"tell apart; store the column {column} as JSON text"
+                )
+
+
+def _unclear_nulls(value: Any, place: tuple[str, ...], is_data: bool = False) -> Iterator[tuple[str, ...]]:
+    """The null fields at or under a schema's keywords that hold data, where null is a value like any other."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _unclear_nulls(item, place, is_data)
+    elif isinstance(value, dict):
+        # A default and examples restrict no answer, but the model reads them in a tool's schema.
+        keywords = ("const", "enum", "default", "examples") if "tools" in place else ("const", "enum")
+        for key, item in value.items():
+            is_keyword = key in keywords and place[-1] != "properties"
+            if item is None and (is_data or (is_keyword and key in ("const", "default"))):
+                yield (*place, str(key))
+            yield from _unclear_nulls(item, (*place, str(key)), is_data or is_keyword)
+
+
+def _opens_with(path: Path, opening: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening
+
+
+def _parquet_rows(path: Path, only: Collection[str] | None = None) -> Iterator[dict[str, Any]]:
+    """With all columns, or with `only` those."""
     if not importlib.util.find_spec("pyarrow"):
         raise ValueError(f'--input {path} is a Parquet file, which needs PyArrow: pip install "msa-jax[parquet]"')
     import pyarrow.parquet
@@ -54,11 +86,22 @@ def _parquet_rows(path: Path) -> Iterator[bytes]:
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             if len(set(columns)) < len(columns):
                 raise ValueError("two columns have the same name")
-            for batch in file.iter_batches(batch_size=64, columns=columns):
-                for row in batch.to_pylist(maps_as_pydicts="strict"):
-                    yield json.dumps({name: _cell(name, value) for name, value in row.items()}, default=_text).encode()
+            for batch in file.iter_batches(batch_size=64, columns=[x for x in columns if only is None or x in only]):
+                yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
-        raise ValueError(f"--input {path} is a Parquet file that cannot be read: {error!s:.200}") from None
+        raise _unreadable(path, error) from None
+
+
+def _parquet_lines(path: Path) -> Iterator[bytes]:
+    for row in _parquet_rows(path):
+        try:
+            yield json.dumps({name: _cell(name, value) for name, value in row.items()}, default=_text).encode()
+        except (TypeError, ValueError) as error:  # A map's keys may be of any type.
+            raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"--input {path} is a Parquet file that cannot be read: {error!s:.200}")
 
 
 def _cell(column: str, value: Any) -> Any:

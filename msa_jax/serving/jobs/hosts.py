@@ -1,6 +1,7 @@
 """One job in several `jax.distributed` processes. Each runs every line, and only the first writes the results."""
 
 import contextlib
+import json
 import zlib
 from collections.abc import Iterator
 
@@ -36,14 +37,20 @@ def check_same(what: str, value: str) -> None:
 
 
 def share_progress(tally: Tally) -> None:
-    """Tells the others which lines the first process has found done."""
+    """Tells the others which lines the first process has found done, and under which stamp."""
+    heading = from_first(json.dumps([tally.num_done, tally.num_failed, tally.stamp]).encode())
+    tally.num_done, tally.num_failed, tally.stamp = json.loads(heading)
+    tally.bits = bytearray(from_first(bytes(tally.bits)))
+
+
+def from_first(data: bytes) -> bytes:
+    """The first process's `data`, in every process."""
     if jax.process_count() == 1:
-        return
-    counts = np.array([tally.num_done, tally.num_failed, len(tally.bits)], np.uint32)
-    tally.num_done, tally.num_failed, size = multihost_utils.broadcast_one_to_all(counts).tolist()
-    if size:
-        bits = np.frombuffer(tally.bits.ljust(size, b"\0"), np.uint8)
-        tally.bits = bytearray(multihost_utils.broadcast_one_to_all(bits).astype(np.uint8))
+        return data
+    if not (size := _from_each(len(data))[0]):
+        return b""
+    own = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
+    return multihost_utils.broadcast_one_to_all(own).astype(np.uint8).tobytes()
 
 
 def _from_each(number: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,14 @@ type Record = dict[str, Any]
 class OwnLine:
     def __init__(self, number: int) -> None:
         self.heading: Record = {"id": number, "line": number}
-        self._has_options = False
+        self.is_chat = False
+        self.options: dict[str, Any] = {}
+        """Those of `LLM.chat` that the line has."""
 
     def read(self, fields: dict[str, Any], frontend: Frontend, defaults: SamplingParams, folder: Path) -> list[Request]:
         prompt, settings = self.read_prompt(fields), read_settings(fields, SETTINGS)
         params = dataclasses.replace(defaults, **settings) if settings else defaults
-        self._frontend, self._requests = frontend, frontend.requests(prompt, params, image_folder=folder)
+        self._requests = frontend.requests(prompt, params, image_folder=folder)
         return self._requests
 
     def read_prompt(self, fields: dict[str, Any]) -> Any:
@@ -42,7 +43,14 @@ class OwnLine:
         return self._prompt(fields)
 
     def result(self, samples: list[Completion]) -> Record:
-        return self.heading | as_record(samples, list(map(self._reply, samples, self._requests)))
+        return self.heading | _joined(list(map(self.sample_record, samples, self._requests)))
+
+    def sample_record(self, sample: Completion, request: Request) -> Record:
+        record = _sample_fields(sample)
+        if self.is_chat:
+            calls = [vars(call) for call in sample.tool_calls]
+            record |= {"answer": sample.text, "reasoning": sample.reasoning, "tool_calls": calls}
+        return record
 
     def failure(self, message: str, status: int) -> Record:
         return self.heading | {"error": message}
@@ -60,37 +68,31 @@ class OwnLine:
         options = {name: fields[name] for name in CHAT_OPTIONS if name in fields}
         if options and kind != "messages":
             raise ValueError(f"{next(iter(options))} goes with messages, not with {kind}")
-        self._has_options = bool(options)
+        self.is_chat, self.options = kind == "messages", options
         return Chat(prompt, **options) if kind == "messages" else prompt
 
-    def _reply(self, sample: Completion, request: Request) -> Record:
-        calls = [vars(call) for call in sample.tool_calls]
-        parts = {"answer": sample.text, "reasoning": sample.reasoning, "tool_calls": calls}
-        if self._has_options:
-            return parts
-        # Programs written for release 0.1, whose lines had no options, look for the whole reply in the text.
-        text = self._frontend.unparsed_text(request)
-        return {} if text is None else parts | {"text": text}
 
-
-def as_record(samples: list[Completion], replies: Sequence[Record] = ()) -> Record:
-    """The first sample's fields, and where there are more, all of them under "samples". Or why one failed.
-
-    `replies` holds further fields for each sample.
-    """
+def as_record(samples: list[Completion]) -> Record:
+    """The fields of one prompt's samples, or why one failed."""
     if error := next((sample.error for sample in samples if sample.error), None):
         return {"error": error}
-    records = []
-    for sample, reply in zip(samples, replies or [{}] * len(samples), strict=True):
-        names = ["text", "token_ids", "finish_reason", "prompt_tokens"]
-        if sample.logprobs is not None:
-            names += ["logprobs", "top_logprobs"]
-        if sample.prompt_logprobs is not None:
-            names += ["prompt_logprobs", "prompt_top_logprobs", "prompt_is_greedy"]
-        if sample.drafted_tokens:
-            names += ["drafted_tokens", "accepted_tokens"]
-        records.append({name: getattr(sample, name) for name in names} | reply)
+    return _joined([_sample_fields(sample) for sample in samples])
+
+
+def _joined(records: list[Record]) -> Record:
+    """The first sample's fields, and where there are more, all of them under "samples"."""
     return records[0] | ({"samples": records} if len(records) > 1 else {})
+
+
+def _sample_fields(sample: Completion) -> Record:
+    names = ["text", "token_ids", "finish_reason", "prompt_tokens"]
+    if sample.logprobs is not None:
+        names += ["logprobs", "top_logprobs"]
+    if sample.prompt_logprobs is not None:
+        names += ["prompt_logprobs", "prompt_top_logprobs", "prompt_is_greedy"]
+    if sample.drafted_tokens:
+        names += ["drafted_tokens", "accepted_tokens"]
+    return {name: getattr(sample, name) for name in names}
 
 
 class OpenAILine:

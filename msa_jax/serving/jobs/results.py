@@ -4,47 +4,18 @@ Each record is one line that names its input line and carries the job's stamp. A
 written, so whatever follows the last newline is a write that was cut short, and is done again.
 """
 
-import hashlib
 import json
 import math
 import os
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
 
-FORMAT = "v2"
-_DIGESTS_IN = {"v1": 3, "v2": 4}
-"""Version 1 has none of the tokenizer."""
-_OTHER = {
-    "input": "another input",
-    "model": "another model or dtype",
-    "settings": "other options or another shard",
-    "tokenizer": "another tokenizer or chat template",
-}
+from msa_jax.serving.jobs.stamps import check_stamp, new_stamp
+
 _OPENING = b'{"id": '
-
-
-class Stamp(NamedTuple):
-    """Digests of what a result depends on."""
-
-    input: str
-    model: str = ""
-    settings: str = ""
-    tokenizer: str = ""
-
-    def __str__(self) -> str:
-        return "-".join([FORMAT, *(digest[:10] for digest in self)])
-
-
-def tokenizer_digest(tokenizer: Any) -> str:
-    """Of all in a Transformers tokenizer that decides a prompt's ids and a completion's text."""
-    parts = []
-    if tokenizer is not None:
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
-        parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def to_json(record: dict[str, Any], *, ensure_ascii: bool = False) -> str:
@@ -75,9 +46,12 @@ class Tally:
         self.num_failed = 0
         self.bits = bytearray()
         """One for each input line."""
+        self.stamp = ""
+        """That of the records. A new job has none until `begin`."""
 
-    def begin(self, stamp: Stamp) -> None:
-        """Called before the first `write`."""
+    def begin(self, digests: dict[str, str], salt: str) -> None:
+        """Called before the first `write`. A job that is resumed keeps its stamp, even one in an older format."""
+        self.stamp = self.stamp or new_stamp(digests, salt)
 
     def __contains__(self, line: int) -> bool:
         return line // 8 < len(self.bits) and bool(self.bits[line // 8] >> line % 8 & 1)
@@ -97,7 +71,6 @@ class Results(Tally):
             raise ValueError(f"--output {path} is not a regular file")
         super().__init__()
         self.path = path
-        self._stamp = ""
         self._length = 0
         """Of the whole records that the file held."""
         self._is_new = not path.exists()
@@ -108,22 +81,20 @@ class Results(Tally):
                 raise ValueError(f"--output {path} is being written by another job")
             self._size = os.fstat(self._file.fileno()).st_size
             self._read()
-            self._check(Stamp(input_digest), "input")
+            self._check({"input": input_digest})
         except BaseException:
             self._file.close()
             raise
 
-    def begin(self, stamp: Stamp) -> None:
-        """A job that is resumed keeps its stamp, even one in an older format."""
-        for part in stamp._fields:
-            self._check(stamp, part)
+    def begin(self, digests: dict[str, str], salt: str) -> None:
+        self._check(digests)
         self._check_untouched()
-        self._stamp = self._stamp or str(stamp)
+        super().begin(digests, salt)
         self._file.truncate(self._length)
         self._size = self._length
 
     def write(self, record: dict[str, Any]) -> None:
-        data = (to_json(record | {"job": self._stamp}) + "\n").encode()
+        data = (to_json(record | {"job": self.stamp}) + "\n").encode()
         self._check_untouched()
         try:
             while data:
@@ -163,7 +134,7 @@ class Results(Tally):
                 if line.strip():
                     if record is None or not self._is_next(record):
                         raise ValueError(f"line {number} of --output {self.path} is not a result of this job")
-                    self._stamp = record["job"]
+                    self.stamp = record["job"]
                     super().write(record)
                 self._length += len(line)
 
@@ -171,19 +142,11 @@ class Results(Tally):
         line, stamp = record.get("line"), record.get("job")
         if type(line) is not int or not 0 < line < 2**32 or line in self:
             return False
-        return isinstance(stamp, str) and stamp == (self._stamp or stamp)
+        return isinstance(stamp, str) and stamp == (self.stamp or stamp)
 
-    def _check(self, stamp: Stamp, part: str) -> None:
-        if not self._stamp:
-            return
-        version, *digests = self._stamp.split("-")
-        if len(digests) != _DIGESTS_IN.get(version):
-            known = " and ".join(_DIGESTS_IN)
-            raise ValueError(f"--output {self.path} is in format {version:.20}; this release resumes {known}")
-        if not getattr(stamp, part).startswith(getattr(Stamp(*digests), part)):
-            raise ValueError(
-                f"--output {self.path} holds results from {_OTHER[part]}; choose another file, or delete it"
-            )
+    def _check(self, digests: dict[str, str]) -> None:
+        if self.stamp:
+            check_stamp(f"--output {self.path}", self.stamp, digests)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

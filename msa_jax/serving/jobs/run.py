@@ -2,37 +2,26 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import json
+import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.engine.host.request import Request
 from msa_jax.llm import LLM
-from msa_jax.model import Transformer
-from msa_jax.model.weights import axes_of
-from msa_jax.parallel.mesh import MODEL, axis_size
-from msa_jax.parallel.placement import placement
-from msa_jax.serving.jobs import hosts, inputs
+from msa_jax.serving.jobs import earlier, hosts, inputs, stamps
+from msa_jax.serving.jobs.digests import model_digest, settings_digest, tokenizer_digest
+from msa_jax.serving.jobs.images import ImageFiles
 from msa_jax.serving.jobs.lines import OpenAILine, OwnLine
-from msa_jax.serving.jobs.results import Stamp, Tally, tokenizer_digest
+from msa_jax.serving.jobs.results import Tally
 from msa_jax.serving.openai.objects import parse_object
-from msa_jax.weights.parameters import variables
-from pallas_kernels.products.quantized import Quantized
 
 _BYTES_PER_TOKEN = 256
 """More than any token takes in JSON. It bounds the memory that one line can claim."""
 _BYTES_FOR_IMAGES = 2**26
-_STAMPED_COLUMNS = 512
-"""Release 0.1 padded a device's share of a quantized weight's columns to a multiple of this, and stamps count those."""
 
 
 @dataclasses.dataclass
@@ -66,30 +55,48 @@ def run_job(
 
     `shard` picks among the lines that are not blank. With `openai_model`, the name to answer by, they are OpenAI's.
     """
-    stamp = Stamp(digest, _model_digest(llm), _settings_digest(llm, defaults, shard), tokenizer_digest(llm.tokenizer))
-    hosts.check_same("an option, the model or its tokenizer", f"{stamp} {llm.engine.sizes} {llm.num_pages}")
+
+    def own_lines() -> Iterator[tuple[int, tuple[int, bytes]]]:
+        lines = enumerate(inputs.surveyed_lines(path, digest))
+        return lines if shard is None else itertools.islice(lines, shard.start, shard.stop)
+
+    takes_images, is_openai = llm.model.vision is not None, openai_model is not None
     with hosts.all_or_none():
-        results.begin(stamp)
+        images = ImageFiles((data for _, (_, data) in own_lines()) if takes_images else (), path.parent)
     hosts.share_progress(results)
-    takes_images = llm.model.vision is not None
+    if is_earlier := stamps.is_earlier(results.stamp):
+        defaults = earlier.defaults(defaults, is_openai)
+        digests = earlier.digests(llm, defaults, shard, results.stamp)
+    else:
+        digests = {"model": model_digest(llm), "settings": settings_digest(llm, defaults, shard)}
+    digests |= {"input": digest, "tokenizer": tokenizer_digest(llm.tokenizer), "images": images.digest}
+    salt = _begin(llm, results, digests, is_openai)
+
     max_bytes = (_BYTES_FOR_IMAGES if takes_images else 2**20) + _BYTES_PER_TOKEN * llm.max_len
     pending: dict[Request, tuple[OwnLine | OpenAILine, list[Request]]] = {}
 
+    def new_line(number: int) -> OwnLine | OpenAILine:
+        if openai_model is not None:
+            return OpenAILine(number, openai_model)
+        return earlier.EarlierLine(number, llm) if is_earlier else OwnLine(number)
+
     def requests() -> Iterator[Request]:
-        lines = inputs.surveyed_lines(path, digest)
-        for number, data in lines if shard is None else itertools.islice(lines, shard.start, shard.stop):
+        for index, (number, data) in own_lines():
             if number in results:
                 continue
-            line = OwnLine(number) if openai_model is None else OpenAILine(number, openai_model)
-            samples, problem = [], None
+            line, samples, problem = new_line(number), [], None
             try:
                 if len(data) > max_bytes:
                     raise ValueError(f"the line is longer than {max_bytes} bytes, far more than max_len tokens")
-                samples = line.read(parse_object("the line", data), llm.frontend, defaults, path.parent)
+                fields = parse_object("the line", data)
+                llm.frontend.reseed(_entropy(salt, index, fields))
+                samples = line.read(fields, llm.frontend, defaults, path.parent)
             except ValueError as error:
                 problem = str(error)
             if takes_images and b"image" in data:
-                # Each process reads its own copy of a file, and they must all plan the same steps.
+                with hosts.all_or_none():
+                    images.check_unchanged(data)
+                # Each process decodes its own copy of a file, and they must all plan the same steps.
                 keys = [part.key for sample in samples[:1] for part in sample.embedded]
                 hosts.check_same(f"an image of line {number}", repr(keys))
             if problem is not None:
@@ -105,67 +112,30 @@ def run_job(
                 line, samples = pending.pop(request)
                 if any(sample in pending for sample in samples):
                     continue
-                if cause := next((sample.error for sample in samples if sample.error), None):
-                    results.write(line.failure(cause, 500))
-                else:
-                    results.write(line.result([llm.frontend.completion(sample) for sample in samples]))
+                completions = [llm.frontend.completion(sample) for sample in samples]
+                cause = next((completion.error for completion in completions if completion.error), None)
+                results.write(line.result(completions) if cause is None else line.failure(cause, 500))
             on_step(llm.engine.num_generated - generated)
     return tokens
 
 
-def _model_digest(llm: LLM) -> str:
-    """Follows the weights, not their path, so a job may resume on another machine. A draft changes no result."""
-    kept = {name: weight for name, weight in variables(llm.model).items() if not name.startswith("mtp.")}
-    weights = [total for weight in kept.values() for total in _checksums(weight, llm.model)]
-    caches = [(str(cache.kv_dtype), str(cache.index_dtype)) for cache in llm.engine.runner.state.caches]
-    return _digest([sorted(weights), caches, _changed_fields(llm.model.config)])
+def _begin(llm: LLM, results: Tally, digests: dict[str, str], is_openai: bool) -> str:
+    """Stamps a new job, or checks one that is resumed, and returns its salt.
 
-
-def _settings_digest(llm: LLM, defaults: SamplingParams, shard: range | None) -> str:
-    bounds = [] if shard is None else [shard.start, shard.stop]
-    return _digest([_changed_fields(defaults), llm.engine.sizes.max_len, *bounds])
-
-
-def _changed_fields(settings: Any) -> dict[str, Any]:
-    """Only those that differ from their defaults, so that a field added in a later release leaves a digest alone."""
-    values = dataclasses.asdict(settings)
-    return {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _checksums(variable: nnx.Param, model: Transformer) -> list[int]:
-    """Stored stamps take codes and scales as checkpoints have them, and each expert's rows in their own order."""
-    weight, axes, order = variable.get_value(), axes_of(variable), None
-    if model.mesh is not None and "experts" in axes:
-        order = placement(axes, model.config, model.mesh).order
-    arrays = jax.tree.leaves(weight.unpack() if isinstance(weight, Quantized) else weight)
-    ranks = axis_size(model.mesh, MODEL)
-    if ranks > 1 and isinstance(weight, Quantized) and axes in (("hidden", "heads"), ("hidden", "width")):
-        arrays = [_with_padded_shares(array, weight.shape[1], ranks) if array.ndim == 2 else array for array in arrays]
-    return [int(_checksum(array, order)) for array in arrays]
-
-
-@jax.jit(static_argnums=(1, 2))
-def _with_padded_shares(array: jax.Array, columns: int, ranks: int) -> jax.Array:
-    """Codes or scales of a weight with so many `columns`. Each rank's share is padded by repeating it."""
-    own = columns // ranks
-    padded = np.arange(ranks)[:, None] * own + np.arange(own + -own % _STAMPED_COLUMNS) % own
-    step = columns // array.shape[1]
-    return array[:, padded.ravel()[::step] // step]
-
-
-@jax.jit
-def _checksum(array: jax.Array, order: jax.Array | None) -> jax.Array:
-    """A sum of the bits, weighted by place. Being in integers, it is the same on every device.
-
-    `order` holds the places along axis 1, if they are not the usual ones.
+    A new job in OpenAI's format draws a salt, since each run of such a batch has samples of its own.
     """
-    bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(jnp.uint32)
-    place = jnp.uint32(0)
-    for axis, size in enumerate(array.shape):
-        index = order if axis == 1 and order is not None else jnp.arange(size)
-        place = place * size + jax.lax.broadcast_in_dim(index.astype(jnp.uint32), array.shape, (axis,))
-    return (bits * (2 * place + 1)).sum(dtype=jnp.uint32)
+    hosts.check_same("an option, an image, the model or its tokenizer", f"{digests} {llm.engine.sizes} {llm.num_pages}")
+    with hosts.all_or_none():
+        results.begin(digests, salt=hosts.from_first(secrets.token_hex(5).encode()).decode() if is_openai else "0")
+    return stamps.parts_of(results.stamp).get("salt", "")
+
+
+def _entropy(salt: str, index: int, fields: dict[str, Any]) -> str:
+    """What a line's fresh seeds follow from. It is the same whenever, and in whichever shard, the line runs.
+
+    `index` counts the lines that are not blank.
+    """
+    try:
+        return json.dumps([salt, index, fields], sort_keys=True)
+    except RecursionError:  # Such a line is refused when it is read.
+        return ""

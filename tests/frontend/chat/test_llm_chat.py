@@ -130,8 +130,8 @@ def assert_follows(structure, text):
 @pytest.mark.parametrize("samples", [3, pytest.param(100, marks=pytest.mark.slow)])
 def test_structured_answers_validate_and_leave_other_requests_alone(draft, samples):
     llm = fewer_programs(scripted_llm(draft=draft))
-    free = SamplingParams(30, 1.0, ignore_eos=True)
-    params = [SamplingParams(None, 1.5, n=samples, structured_outputs=structure) for structure in STRUCTURES]
+    free = SamplingParams(30, 1.0, seed=0, ignore_eos=True)
+    params = [SamplingParams(None, 1.5, seed=0, n=samples, structured_outputs=rule) for rule in STRUCTURES]
     alone, *replies = llm.chat([HI] * 11, [free, *params], chat_template_kwargs=THINKING)
     assert len(replies) == 10 * samples and len({reply.text for reply in replies}) > 4 * samples
     for reply in replies:

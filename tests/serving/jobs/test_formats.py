@@ -3,6 +3,7 @@
 import datetime
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -13,9 +14,10 @@ from openai.types.shared import ErrorObject
 
 import msa_jax
 from msa_jax import SamplingParams
+from msa_jax.serving.jobs import earlier, files
 from tests.helpers.chats import ARGUMENTS, READ, SCRIPT, THINK, THINKING, scripted_llm, tool
 from tests.helpers.engines import prompt
-from tests.helpers.job_lines import jsonl
+from tests.helpers.job_lines import DEFAULTS, jsonl
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = {"messages": HI, "tools": [READ], "chat_template_kwargs": THINKING, "max_tokens": 20}
@@ -30,14 +32,18 @@ def test_a_chat_line_takes_options_and_its_reply_is_split(job):
     assert len(scored["prompt_is_greedy"]) == 8 and "tool_calls" not in scored
 
 
-def test_a_chat_line_without_options_keeps_its_whole_reply(job):
+def test_text_is_the_answer_but_a_job_of_an_earlier_format_goes_on_as_it_began(job):
     llm = scripted_llm()
     line = {"messages": HI, "max_tokens": 1, "allowed_token_ids": [llm.tokenizer.convert_tokens_to_ids(THINK)]}
-    special = line | {"allowed_token_ids": [llm.tokenizer.convert_tokens_to_ids("<filename>")]}
-    whole, split, skipped = job(jsonl([line, line | {"tool_choice": "auto"}, special]), llm)
-    assert (skipped["text"], skipped["answer"]) == ("", "<filename>")
-    assert (whole["text"], whole["answer"], whole["tool_calls"]) == (THINK, "", [])
-    assert (split["text"], split["answer"], split["tool_calls"]) == ("", "", [])
+    lines = jsonl([{"prompt": "a"}, line, line | {"tool_choice": "auto"}])
+    first, *chats = job(lines, llm)
+    assert [(record["text"], record["answer"], record["tool_calls"]) for record in chats] == [("", "", [])] * 2
+
+    digests = earlier.digests(llm, earlier.defaults(DEFAULTS, is_openai=False), None, first["job"])
+    stamp = "-".join(["v1", first["job"].split("-")[1], digests["model"][:10], digests["settings"][:10]])
+    job.output.write_text(jsonl([first | {"job": stamp}]))
+    _, whole, split = job(lines, llm)
+    assert (whole["text"], whole["answer"], split["text"], whole["job"]) == (THINK, "", "", stamp)
 
 
 def parquet(table):
@@ -69,6 +75,34 @@ def test_parquet_gives_what_the_same_lines_give(job):
     assert not any("error" in record for record in records)
 
 
+@pytest.mark.parametrize(
+    ("column", "values", "place"),
+    [
+        ("structured_outputs", [{"json": {"const": None}}], "row 1: structured_outputs.json.const"),
+        ("structured_outputs", [{"json": {"anyOf": [{"const": x}]}} for x in ("a", None)], "row 2: .*anyOf.const"),
+        ("structured_outputs", [{"json": {"enum": [{"a": None}]}}], "json.enum.a"),
+        ("tools", [[tool("f", x={"default": None})]], "properties.x.default"),
+        ("body", [{"response_format": {"json_schema": {"schema": {"const": None}}}}], "schema.const"),
+    ],
+)
+def test_a_null_that_parquet_cannot_tell_from_a_gap_is_refused(msa, job, column, values, place):
+    job.input.write_bytes(parquet(pa.table({column: values})))
+    for command in ("generate", "score"):
+        status, _, errors = msa(command, "--input", job.input, "--output", job.output)
+        assert status == 2 and re.search(f"{place} is null or absent.*{column} as JSON text", errors)
+    job.input.write_bytes(parquet(pa.table({column: list(map(json.dumps, values))})))
+    files.check_nulls(job.input)
+    assert [json.loads(line)[column] for _, line in files.read_lines(job.input)] == values
+
+
+def test_a_null_with_one_meaning_passes(job):
+    schemas = [{"properties": x} for x in ({"const": {"enum": ["a", None], "default": None}}, {"b": {"type": "null"}})]
+    job.input.write_bytes(parquet(pa.table({"structured_outputs": [{"json": schema} for schema in schemas]})))
+    files.check_nulls(job.input)
+    first, second = (json.loads(line)["structured_outputs"]["json"] for _, line in files.read_lines(job.input))
+    assert (first, second) == ({"properties": {"const": {"enum": ["a", None]}}}, schemas[1])
+
+
 def test_shards_cover_the_input_once_and_the_summary_counts_tokens(msa, job, monkeypatch):
     monkeypatch.setattr(msa_jax, "LLM", lambda *_, **__: scripted_llm())
     lines = [{"token_ids": [*prompt(16), index], "ignore_eos": True, "n": 2} for index in range(7)]
@@ -95,6 +129,19 @@ def test_a_shard_with_no_lines_leaves_an_empty_output(msa, job, monkeypatch):
 
 def openai_line(custom_id, url="/v1/chat/completions", **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_each_run_of_an_openai_batch_has_its_own_samples_and_resumes_to_them(job):
+    def texts():
+        lines = jsonl([openai_line("a", "/v1/completions", prompt=["a", "a"])] * 2)
+        records = job(lines, scripted_llm(), SamplingParams(8, 2.0, ignore_eos=True), openai_model="m")
+        return [choice["text"] for record in records for choice in record["response"]["body"]["choices"]]
+
+    first = texts()
+    job.output.write_text(job.output.read_text().splitlines(keepends=True)[1])
+    assert texts() == first
+    job.output.unlink()
+    assert len({*first, *texts()}) == 8
 
 
 def test_openais_lines_get_openais_records_and_resume(msa, job, monkeypatch):

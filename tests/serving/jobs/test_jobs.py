@@ -28,8 +28,8 @@ def test_each_line_gets_what_generate_gives(job):
     assert [record["id"] for record in records] == [LINES[0]["id"], 2, 3, 4, 0]
     (expected,) = llm.generate(LINES[0]["prompt"], DEFAULTS)
     assert (text["text"], text["token_ids"], text["finish_reason"]) == (expected.text, expected.token_ids, "length")
-    assert chat["token_ids"] == llm.generate(LINES[1]["messages"], SamplingParams(9, 1.0))[0].token_ids
-    samples = llm.generate(prompt(50), SamplingParams(3, 0.8, n=2))
+    assert chat["prompt_tokens"] == llm.chat(LINES[1]["messages"], DEFAULTS)[0].prompt_tokens
+    samples = llm.generate(prompt(50), SamplingParams(3, 0.8, seed=0, n=2))
     assert [sample["token_ids"] for sample in ids["samples"]] == [sample.token_ids for sample in samples]
     assert (len(ids["logprobs"]), ids["metadata"]) == (3, {"gold": [1]})
     assert "empty" in empty["error"] and "error" not in last
@@ -45,6 +45,22 @@ def test_files_as_people_save_them(job, content):
     for saved in (content, gzip.compress(content.encode())):
         job.output.unlink()
         assert job(saved) == clean
+
+
+def test_equal_lines_get_samples_of_their_own_however_the_job_is_cut_up(job):
+    def samples(content, **options):
+        return [tuple(record["token_ids"]) for record in job(content, defaults=SamplingParams(6, 2.0), **options)]
+
+    line = '{"prompt": "a"}\n'
+    whole = samples(line * 8)
+    assert len(set(whole)) == 8
+    job.output.write_text("".join(job.output.read_text().splitlines(keepends=True)[2:5]))
+    assert samples(line * 8) == whole
+    for content, options, expected in ((line * 8, {"shard": range(3, 8)}, whole[3:]), (f"\n{line}" * 8, {}, whole)):
+        job.output.unlink()
+        assert samples(content, **options) == expected
+    job.output.unlink()
+    assert len(set(samples('{"prompt": "a", "seed": 5}\n' * 3))) == 1
 
 
 def test_ids_that_a_table_turned_into_floats(job):
