@@ -75,3 +75,7 @@ def naming(name: str) -> Iterator[None]:
 
 def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () else value
+
+
+def first_few(items: list[str]) -> str:
+    return "; ".join(items[:8]) + (f"; and {len(items) - 8} more" if len(items) > 8 else "")

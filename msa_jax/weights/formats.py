@@ -38,6 +38,8 @@ _SPELLINGS = (
     Spelling(MXFP4, "_packed", "_scale"),
     Spelling(MXFP8, "", "_scale"),
 )
+SUFFIXES = {suffix for way in _SPELLINGS for suffix in way[1:] if isinstance(suffix, str)}
+"""All that any spelling appends to a weight's name, the empty string included."""
 
 
 class Formats(NamedTuple):

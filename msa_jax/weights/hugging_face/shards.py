@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from msa_jax.checks import naming
+from msa_jax.checks import first_few, naming
 from msa_jax.config import ModelConfig
 from msa_jax.config.keys import key_group
 from msa_jax.config.quantization import declared_groups
@@ -24,7 +24,6 @@ CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _QUANTIZERS_WORDS = ("scale", "zero_point", "g_idx")
-"""A tensor so named changes what a weight means, so it is never left out with a mere warning."""
 
 type Spell = Callable[[str, Shape, ModelConfig], list[Pieces]]
 
@@ -113,24 +112,22 @@ class Shards:
         skipped = functools.partial(is_skipped, kept_layers=kept_layers, mtp=mtp, vision=vision)
         source = pin(source)
         self.folder, file = _weights_file(source)
-        files = [file]
-        if file.endswith(".json"):
-            needed: set[str] = set()
-            for name, home in _read_index(self.folder / file).items():
-                if home not in needed and not skipped(canonical(name)):
-                    needed.add(home)
-            files = sorted(needed)
+        homes = _read_index(self.folder / file) if file.endswith(".json") else None
+        files = [file] if homes is None else sorted({home for x, home in homes.items() if not skipped(canonical(x))})
         headers = None if download else _headers_on_hub(source, files)
         self.readable = headers is None
         if headers is None:
             headers = _headers_on_disk(source, files)
 
         self.tensors: dict[str, Tensor] = {}
-        for tensor in (tensor for header in headers for tensor in header):
+        for tensor in _without_old_copies(dict(zip(files, headers, strict=True)), homes or {}):
             if skipped(name := canonical(tensor.name)):
                 continue
             if (other := self.tensors.get(name)) and self.readable and not _same_values(other, tensor):
-                raise ValueError(f"{tensor.name} is in both {other.path} and {tensor.path}, with different values")
+                raise ValueError(
+                    f"{other.name} in {other.path} and {tensor.name} in {tensor.path} are one weight with different "
+                    "values, and no index says which counts"
+                )
             self.tensors[name] = tensor
         self.paths = {tensor.path for tensor in self.tensors.values()}
 
@@ -163,13 +160,12 @@ class Shards:
             elif tensor.shape != shape and (shape, tensor.shape) != ((), (1,)):
                 problems.append(f"{tensor.name} has shape {tensor.shape}, not {shape}")
         extras = [tensor.name for name, tensor in self.tensors.items() if name not in expected]
-        needed = any(word in name for name in extras for word in _QUANTIZERS_WORDS)
-        if problems or needed or (extras and not extras_allowed):
+        if problems or _change_a_weight(extras, expected) or (extras and not extras_allowed):
             problems += [f"{name} is unexpected" for name in extras]
-            raise ValueError(f"the tensors in {self.folder} do not match its config: {_first_few(problems)}")
+            raise ValueError(f"the tensors in {self.folder} do not match its config: {first_few(problems)}")
         if extras and self.readable:
             warnings.warn(
-                f"{self.folder} holds tensors that its config does not use: {_first_few(extras)}", stacklevel=1
+                f"{self.folder} holds tensors that its config does not use: {first_few(extras)}", stacklevel=1
             )
         return weights
 
@@ -187,6 +183,31 @@ class Shards:
         return formats.INT4_ASYMMETRIC in declared and formats.INT4 not in declared
 
 
+def _without_old_copies(headers: Mapping[str, list[Tensor]], homes: Mapping[str, str]) -> list[Tensor]:
+    """A tool that replaces a tensor may write a new shard, point the index at it, and leave the old copy where it was.
+
+    An old copy goes with its scales. Any other tensor that the index does not list counts, as in Transformers.
+    """
+    tensors = [tensor for header in headers.values() for tensor in header]
+    unlisted = {x for file, header in headers.items() for x in header if homes and homes.get(x.name) != file}
+    if not unlisted:
+        return tensors
+    indexed = {canonical(x.name) for x in tensors if x not in unlisted}
+    old = {(x.path, x.name) for x in unlisted if canonical(x.name) in indexed}
+
+    def is_old(x: Tensor) -> bool:
+        return any((x.path, x.name.removesuffix(suffix)) in old for suffix in formats.SUFFIXES)
+
+    return [x for x in tensors if not (x in unlisted and is_old(x))]
+
+
+def _change_a_weight(extras: list[str], expected: Expected) -> bool:
+    """Whether any of these unused tensors is a quantizer's, in a module that is loaded. It must not be left out."""
+    suspects = [canonical(name) for name in extras if any(word in name for word in _QUANTIZERS_WORDS)]
+    modules = {name.rpartition(".")[0] for name in expected} if suspects else set()
+    return any(name[:end] in modules for name in suspects for end, letter in enumerate(name) if letter == ".")
+
+
 def _headers_on_disk(source: Source, files: list[str]) -> list[list[Tensor]]:
     """Those files that are on the Hub are downloaded."""
     folder = resolve(source, files)
@@ -202,10 +223,6 @@ def _headers_on_hub(source: Source, files: list[str]) -> list[list[Tensor]] | No
             return list(pool.map(functools.partial(list_on_hub, source), files))
     except Exception:  # The Hub client's errors share no base class across its versions.
         return None
-
-
-def _first_few(items: list[str]) -> str:
-    return "; ".join(items[:8]) + (f"; and {len(items) - 8} more" if len(items) > 8 else "")
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:

@@ -71,15 +71,53 @@ def test_float64_weights_and_a_value_head_in_a_file_that_the_config_names(llama)
     assert_same_logits(llama, "does not use: v_head.summary.weight")
 
 
-def test_a_tensor_in_two_shards_is_refused_only_if_they_differ(llama):
-    tensors, norm = load_file(llama / "model.safetensors"), "model.norm.weight"
-    (llama / "model.safetensors").rename(llama / "a.safetensors")
-    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "a.safetensors") | {norm: "b.safetensors"}}
-    (llama / "model.safetensors.index.json").write_text(json.dumps(index))
-    save_file({norm: tensors[norm]}, llama / "b.safetensors")
+def in_two_shards(folder, first, second):
+    """The index names the second shard for all that it holds."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    second = {name: tensors[name] for name in second}
+    save_file(tensors | first, folder / "b.safetensors")
+    save_file(second, folder / "c.safetensors")
+    homes = dict.fromkeys(tensors, "b.safetensors") | dict.fromkeys(second, "c.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"lm_head.weight": np.ones((256, 96), np.float32)},
+        {"lm_head.weight": np.ones((7, 96), np.float16)},
+        {"lm_head.weight": np.ones((256, 96), np.uint8), "lm_head.weight_scale": np.ones((256, 3), np.uint8)},
+    ],
+)
+def test_the_index_decides_between_two_copies(llama, original, old):
+    in_two_shards(llama, old, ["lm_head.weight"])
     assert_same_logits(llama)
-    save_file({norm: tensors[norm] + 1}, llama / "b.safetensors")
-    with pytest.raises(ValueError, match=r"model\.norm\.weight is in both"):
+    # The old copy is now in the last shard.
+    (llama / "c.safetensors").rename(llama / "a.safetensors")
+    index = llama / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("c.safetensors", "a.safetensors"))
+    np.testing.assert_array_equal(load_model(llama).head.weight[...], load_model(original).head.weight[...])
+
+
+def test_two_names_for_one_weight_are_refused_only_if_they_differ_and_no_index_decides(llama):
+    norm = load_file(llama / "model.safetensors")["model.norm.weight"]
+    edit_tensors(llama, lambda tensors: tensors | {"norm.weight": norm})
+    load_model(llama)
+    edit_tensors(llama, lambda tensors: tensors | {"norm.weight": norm + 1})
+    with pytest.raises(ValueError, match=r"norm\.weight in .* are one weight with different values"):
+        load_model(llama)
+    edit_tensors(llama, lambda tensors: {name: x for name, x in tensors.items() if name != "norm.weight"})
+    in_two_shards(llama, {"norm.weight": norm + 1}, ["lm_head.weight"])
+    np.testing.assert_array_equal(load_model(llama).norm.weight[...], norm)
+
+
+def test_an_unused_scale_is_refused_only_beside_a_weight_that_is_loaded(llama):
+    one = np.ones(1, np.float32)
+    edit_tensors(llama, lambda tensors: tensors | {"v_head.weight_scale": one, "model.layers.0.reward_scale": one})
+    assert_same_logits(llama, "does not use: .*reward_scale")
+    edit_tensors(llama, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.quantizer.pre_quant_scale": one})
+    with pytest.raises(ValueError, match="pre_quant_scale is unexpected"):
         load_model(llama)
 
 
