@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
 from msa_jax.model.attention import Attention, SparseAttention
+from msa_jax.model.linear import bare_weight, multiply
 from msa_jax.model.norm import RMSNorm
 from msa_jax.model.rope import rope_table
 from pallas_kernels.checks import check_array
@@ -71,10 +72,13 @@ def index_keys(
 
 
 def _index_heads(attention: SparseAttention, x: jax.Array, rows: slice, backend: pk.BackendLike) -> jax.Array:
-    """Every token needs a key and few need queries, so each takes only its own rows of the projection."""
-    projection = jax.tree.map(lambda weight: weight[rows], attention.index_qk)
-    # The stop-gradient keeps the indexer's loss out of the backbone.
-    heads = projection(jax.lax.stop_gradient(x), backend=backend)
+    """What these rows of the index projection give."""
+    x = jax.lax.stop_gradient(x)  # This keeps the indexer's loss out of the backbone.
+    weight = bare_weight(attention.index_qk)
+    if isinstance(weight, jax.Array):  # Every token needs a key and few need queries, so the other rows are spared.
+        heads = multiply(x, weight[rows], None)
+    else:
+        heads = attention.index_qk(x, backend=backend)[..., rows]
     return heads.reshape(*x.shape[:2], -1, attention.config.index_dim)
 
 

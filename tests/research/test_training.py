@@ -8,7 +8,12 @@ from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import apply_rotar
 
 from msa_jax import load_model, research
 from msa_jax.functional import agreement
+from msa_jax.weights.parameters import fill, parameters
+from msa_jax.weights.placing import as_stored
+from pallas_kernels.products.packed import Packed
 from tests.helpers.checkpoints import load_torch, random_tokens, write_m3
+from tests.helpers.overrides import override
+from tests.helpers.quantized import quantize
 
 BLOCK, TOP_K, LENGTHS = 8, 3, (53, 0, 30)
 TOKENS = np.array([random_tokens(length, seed=length) + [-1] * (53 - length) for length in LENGTHS])
@@ -167,3 +172,32 @@ def test_the_backward_pass_needs_memory_linear_in_the_sequence(tmp_path, warmup)
 def test_bad_input_is_named(folder, changes, message):
     with pytest.raises(ValueError, match=message):
         research.losses(**{"model": load_model(folder), "tokens": [[1, 2]], "lengths": [2]} | changes)
+
+
+def measures(model):
+    attention = model.layers[1].attention
+    x = jax.random.normal(jax.random.key(0), (1, 9, model.config.hidden_size), model.dtype)
+    losses, recall = (
+        research.losses(model, TOKENS, np.array(LENGTHS)),
+        research.recall(model, TOKENS, np.array(LENGTHS)),
+    )
+    return losses.language, losses.indexer, recall, research.attention_heads(attention, x)
+
+
+def test_a_packed_model_is_measured_as_an_unpacked_one(tmp_path):
+    # Only a weight whose sides are multiples of 64 is packed.
+    folder = write_m3(tmp_path / "m3", sparse=(0, 1), moe=(0, 0), block_size=BLOCK, top_k=TOP_K, index_dim=64)
+    model = load_model(quantize(folder, tmp_path, "mxfp8")[0], "bfloat16")
+    assert isinstance(model.layers[1].attention.index_qk.weight.get_value(), Packed)
+    unpacked = nnx.clone(model)
+    fill(unpacked, {name: jax.device_put(as_stored(x)) for name, x in parameters(model).items()})
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(measures)(model), jax.jit(measures)(unpacked))
+
+
+def test_the_index_heads_are_those_of_an_overridden_projection(folder):
+    attention, x = load_model(folder).layers[1].attention, np.random.default_rng(0).normal(size=(1, 9, 64))
+    before = research.attention_heads(attention, jnp.asarray(x))
+    override(attention.index_qk, jnp.negative)
+    after = research.attention_heads(attention, jnp.asarray(x))
+    np.testing.assert_allclose(after.index_q, -before.index_q, atol=1e-5)
+    np.testing.assert_allclose(after.index_k, -before.index_k, atol=1e-5)
