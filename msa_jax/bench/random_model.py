@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
 from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import check_mesh, planned_mesh
@@ -52,11 +53,12 @@ def random_model(
     dtype: DTypeLike,
     index_dtype: DTypeLike | None,
     mtp_modules: int = 0,
+    vision: VisionConfig | None = None,
 ) -> tuple[Transformer, dict[str, Size]]:
     """The weights have the checkpoint's formats, and the shapes that the loader would place on the mesh."""
     mesh, layout = collectives.mesh, collectives.layout or planned_mesh(1, 1)
     check_mesh(layout, config)
-    model, recipes, sizes = abstract_model(config, dtype, index_dtype, mtp_modules), {}, {}
+    model, recipes, sizes = abstract_model(config, dtype, index_dtype, mtp_modules, vision), {}, {}
     for name, spec in specs(model).items():
         stored = in_format(spec, format_of(spec))
         where = checked_placement(name, spec.axes, stored, config, layout)

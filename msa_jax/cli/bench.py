@@ -102,7 +102,7 @@ def _build(
     from msa_jax.parallel.mesh import make_mesh, planned_mesh
     from msa_jax.speculative.drafts import MTPDraft
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
-    from msa_jax.weights.load import load_config, stored_formats
+    from msa_jax.weights.load import load_config, load_vision_config, stored_formats
     from msa_jax.weights.sources import pin
 
     formats = {"plain": Formats(), MXFP8: Formats(MXFP8, MXFP8), NVFP4: Formats(MXFP8, NVFP4)}
@@ -126,12 +126,13 @@ def _build(
         limit = min(options["max_len"], config.max_positions)
         raise ValueError(f"the requests grow to {needed} tokens, above the limit of {limit}; ask for shorter ones")
     dtypes = {name: options[name] for name in ("dtype", "index_dtype", "kv_dtype")}
-    needs = budget(config, format_of, sizes, planned_mesh(*shape), draft=options["draft"], **dtypes)
+    tower = load_vision_config(pinned) if engine.vision else None
+    needs = budget(config, format_of, sizes, planned_mesh(*shape), draft=options["draft"], vision=tower, **dtypes)
     needs.check(free_bytes(jax.local_devices()[0]), engine.num_pages)
 
     _say("Making random weights")
     use_compile_cache()
-    model, own = random_model(config, format_of, collectives, engine.dtype, engine.index_dtype, mtp_modules)
+    model, own = random_model(config, format_of, collectives, engine.dtype, engine.index_dtype, mtp_modules, tower)
     if cpu and engine.num_pages is None:
         options["num_pages"] = sizes.max_batch * (needed // sizes.page_size + 3) + 2 * sizes.pages_for(length)
     llm = LLM(model, tokenizer=numbered_tokenizer(config.vocab_size), **options)

@@ -37,7 +37,7 @@ def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_on
     # By the closed loop's clock, each call to the device takes a second.
     monkeypatch.setattr(loads, "time", types.SimpleNamespace(perf_counter=itertools.count().__next__))
     sizes = ["--requests", 1, "--context", 50, "--prefill", 40, "--chunk-size", 32, "--decode-steps", 2]
-    arguments = ["bench", config_only, "--mesh", "2x4", "--weights", "nvfp4", "--layers", 2, *sizes]
+    arguments = ["bench", config_only, "--mesh", "2x4", "--weights", "nvfp4", "--layers", 2, "--vision", *sizes]
     status, out, _ = msa(*arguments, "--json", "--clients", 1, "--output-len", 4, "--seconds", 18)
     report, hidden = json.loads(out), load_config(config_only).hidden_size
     assert (status, report["share"], report["layers"]) == (0, True, 2)

@@ -100,3 +100,14 @@ def test_a_draft_is_counted(plan, tmp_path):
 def test_a_bad_option_gets_one_line(plan, option, value, message):
     status, out, err = plan(option, value)
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_a_config_alone_tells_the_size_of_its_tower(plan):
+    def weights(*options):
+        status, out, _ = plan("minimax-m3", "--mesh", "2x4", "--weights", "nvfp4", *options)
+        assert status == 0
+        return float(re.search(r"Weights +([\d.]+) GiB", out)[1])
+
+    assert weights("--vision") - weights() == pytest.approx(VISION_BYTES / 2**30, abs=0.1)
+    status, _, errors = plan("tiny-m3", "--vision")
+    assert status == 2 and "holds no vision tower" in errors
