@@ -34,7 +34,7 @@ from msa_jax.frontend.requests import Frontend, naming_prompt
 from msa_jax.model import Transformer
 from msa_jax.model.choices import Forced
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
-from msa_jax.parallel.mesh import Mesh, check_mesh, from_each_process
+from msa_jax.parallel.mesh import Mesh, check_mesh, default_device, from_each_process
 from msa_jax.progress import progress_bar
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.speculative.loading import check_draft, load_drafter
@@ -130,7 +130,7 @@ class LLM:
             dtypes: dict[str, Any] = {"dtype": dtype, "index_dtype": index_dtype, "kv_dtype": kv_dtype}
             tower = load_vision_config(source) if vision else None
             needs = budget(config, stored_formats(source), sizes, mesh, draft=draft, vision=tower, **dtypes)
-            needs.check(free_bytes(jax.local_devices()[0], mesh), num_pages)
+            needs.check(free_bytes(default_device(), mesh), num_pages)
             if tokenizer is None:
                 codec = Codec(load_tokenizer(source), config.vocab_size)
             self.model = load_model(source, dtype, index_dtype, mtp=mtp, vision=vision, mesh=mesh)

@@ -24,7 +24,7 @@ from msa_jax.parity.image import Picture, with_tower
 from msa_jax.parity.prefill import judge
 from msa_jax.parity.report import Report
 from msa_jax.vision.encoder import encode
-from msa_jax.weights import save_model
+from msa_jax.weights.hugging_face.export import export
 from msa_jax.weights.hugging_face.reader import HuggingFaceReader
 from msa_jax.weights.layers import TOWER, outline, read_part
 from msa_jax.weights.load import Checkpoint, load_config, load_vision_config, reader_for
@@ -168,10 +168,10 @@ def _checked_model(model: Transformer, dtype: DTypeLike | None, num_layers: int 
 
 @contextlib.contextmanager
 def _checkpoint(source: Source | Transformer) -> Iterator[Source]:
-    """Transformers reads files, so a loaded model is exported for it."""
+    """Transformers reads files, so a loaded model's weights are exported, whatever modules it has overridden."""
     if isinstance(source, Transformer):
         with tempfile.TemporaryDirectory() as scratch:
-            save_model(source, scratch, format="hf")
+            export(source, scratch, None)
             yield scratch
     else:
         yield pin(source)

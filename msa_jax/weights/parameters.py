@@ -46,7 +46,7 @@ def abstract_model(
 
 def abstract_like(model: Transformer, **settings: Any) -> Transformer:
     """The `abstract_model` with the config, dtypes, MTP modules and tower of `model`. `settings` change the config."""
-    config, vision = dataclasses.replace(model.config, **settings), model.vision and model.vision.settings
+    config, vision = dataclasses.replace(model.config, **settings), getattr(model.vision, "settings", None)
     return abstract_model(config, model.dtype, model.index_dtype, len(model.mtp), vision)
 
 

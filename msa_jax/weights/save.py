@@ -14,6 +14,7 @@ from msa_jax.model import Transformer
 from msa_jax.weights.hugging_face.export import check_export_folder, export
 from msa_jax.weights.load import Checkpoint, load_model, reader_for
 from msa_jax.weights.orbax.saved import check_destination, companion_files, save_with_files
+from msa_jax.weights.savable import check_savable
 from msa_jax.weights.sources import Source, pin
 from msa_jax.weights.tokenizer import TOKENIZER_FILES
 
@@ -26,7 +27,8 @@ def save_model(
     """Saves `model` for `load_model`.
 
     Args:
-        model: Any model but one with a `selector`, which is code. Its vision tower is saved too, if it was loaded.
+        model: Its config and weights are saved, with the vision tower if that was loaded. What a load could not give
+            back is refused by name: an added parameter, an overridden module or a `selector`.
         folder: An earlier "orbax" save there is replaced, but only once this one is complete.
         format: "orbax", or "hf" for safetensors that Transformers loads too. That refuses a setting that Transformers
             lacks, and a folder that holds a model.
@@ -35,11 +37,7 @@ def save_model(
     checked_choice("format", format, FORMATS)
     if not isinstance(model, Transformer):
         raise ValueError(f"model is a {type(model).__name__}; it must be a Transformer, as load_model returns")
-    if any(getattr(layer.attention, "selector", None) for layer in model.layers):
-        raise ValueError(
-            "model has a selector, which is code and cannot be saved; save model.reconfigured(selector='indexer'), and "
-            "give the rule again after loading"
-        )
+    check_savable(model)
     _save(model, folder, format, None if tokenizer is None else _tokenizer_files(tokenizer))
 
 

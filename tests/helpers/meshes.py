@@ -14,7 +14,8 @@ from msa_jax import LLM, Choices, Eagle3Draft, MTPDraft, NGramDraft, SamplingPar
 from msa_jax.engine.device.budget import budget
 from msa_jax.weights.hugging_face import slabs
 from msa_jax.weights.hugging_face.tensors import Tensor
-from msa_jax.weights.load import stored_formats
+from msa_jax.weights.layers import read_ahead
+from msa_jax.weights.load import Checkpoint, stored_formats
 from msa_jax.weights.parameters import parameters
 from msa_jax.weights.placing import shard_model
 from pallas_kernels.products.packed import Packed
@@ -82,6 +83,22 @@ def cut_experts(source, saved):
         "bfloat16": np.asarray(model(tokens, lengths))[1].tolist(),
         "float32": np.asarray(load_model(source, mesh=make_mesh(2, 2))(tokens, lengths))[1].tolist(),
     }
+
+
+def on_another_device(source, saved):
+    """The ids of the devices that hold what each way of loading gives, where the default device is the second."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    save_model(load_model(source, "bfloat16"), saved)
+    held = {}
+    with jax.default_device(jax.devices()[1]):
+        for kind, folder in ("hf", source), ("orbax", saved):
+            held[f"{kind} model"] = load_model(folder, "bfloat16")
+            parts = read_ahead(Checkpoint(folder, "bfloat16"), [1])
+            held[f"{kind} layer"] = next(parts), parts
+        runner = LLM(saved, num_pages=4, max_len=16).engine.runner
+        held["engine"] = runner.weights, runner.state
+    arrays = {name: [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for name, tree in held.items()}
+    return {name: sorted({x.device.id for x in leaves}) for name, leaves in arrays.items()}
 
 
 def changed_model(source, saved, mesh):

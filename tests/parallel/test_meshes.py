@@ -186,3 +186,8 @@ def test_other_bad_meshes_are_refused(twins):
         LLM("tiny-m3", mesh=(1, 1))
     with pytest.raises(ValueError, match=r"16 columns of layers.0.mlp.down.weight; mxfp8 needs a multiple of 32"):
         load_model(twins[0], mesh=planned_mesh(1, 8))
+
+
+def test_every_load_goes_to_the_default_device(twins, tmp_path):
+    (devices,) = results(start("on_another_device", twins[0], tmp_path))
+    assert devices == {name: [1] for name in ("hf model", "hf layer", "orbax model", "orbax layer", "engine")}

@@ -20,6 +20,7 @@ from msa_jax.engine.host.request import Request
 from msa_jax.model.choices import Choices, token_shapes
 from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.vocabulary import Embedding
+from msa_jax.parallel.mesh import default_device
 from msa_jax.research.layerwise import Chunks, compiled, run_chunk
 from msa_jax.research.workspace import Arrays, damaged, sync
 from msa_jax.trees import map_runs, num_bytes
@@ -158,7 +159,7 @@ class Passes:
 
     def _room(self, checkpoint: Checkpoint) -> int:
         """The device's bytes for activations, beside two parts, a layer's cache and the workspace."""
-        device = jax.local_devices()[0]
+        device = default_device()
         sizes = [part_bytes(checkpoint, part) for part in (EMBEDDING, *range(self.config.num_layers), HEAD)]
         weights, free = max(map(sum, itertools.pairwise(sizes))), free_bytes(device)
         if weights > free:

@@ -20,7 +20,8 @@ from msa_jax.config.vision import write_vision_config
 from msa_jax.model import Transformer
 from msa_jax.weights.hugging_face.names import exported
 from msa_jax.weights.hugging_face.shards import INDEX, SINGLE
-from msa_jax.weights.orbax.saved import MANIFEST, check_destination, off_mesh
+from msa_jax.weights.orbax.saved import MANIFEST, check_destination
+from msa_jax.weights.savable import SavedWeights
 from msa_jax.weights.sources import Source
 from msa_jax.weights.writing import locked, write_atomically
 
@@ -45,13 +46,15 @@ def export(model: Transformer, folder: Source, files: Mapping[str, bytes] | None
         config = kind | tower | {"text_config": config}
         extras["preprocessor_config.json"] = _json(processor)
     config["dtype"] = model.dtype.name
+    weights = SavedWeights(model)
     path = check_export_folder(folder, files)
     with locked(path):
         check_export_folder(folder, files)  # Another export may have come first.
         before = set(path.iterdir())
         try:
-            for name, content in _weight_files(model):
+            for name, content in _weight_files(model, weights):
                 write_atomically(path / name, content)
+                del content  # before the next shard is made
             for name, content in extras.items():
                 write_atomically(path / name, content)
             write_atomically(path / "config.json", _json(config))
@@ -61,10 +64,9 @@ def export(model: Transformer, folder: Source, files: Mapping[str, bytes] | None
             raise
 
 
-def _weight_files(model: Transformer) -> Iterator[tuple[str, bytes]]:
+def _weight_files(model: Transformer, weights: SavedWeights) -> Iterator[tuple[str, bytes]]:
     """The name and content of each shard, and then of the index. The host holds one shard at a time."""
-    weights = off_mesh(model)
-    shards = _shards({name: _exported_bytes(weight, model.dtype) for name, weight in weights.items()})
+    shards = _shards({name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in weights.specs.items()})
     homes: dict[str, str] = {}
     total_bytes = 0
     has_tower = model.vision is not None
@@ -100,10 +102,6 @@ def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
         shards[-1].append(name)
         room -= size
     return shards
-
-
-def _exported_bytes(weight: Any, dtype: np.dtype) -> int:
-    return math.prod(weight.shape) * (dtype if isinstance(weight, pk.Quantized) else weight.dtype).itemsize
 
 
 def _on_host(weight: Any, dtype: np.dtype) -> np.ndarray:

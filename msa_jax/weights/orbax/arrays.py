@@ -10,13 +10,15 @@ from typing import Any
 
 import jax
 
+from msa_jax.weights.orbax.deferred import Deferred
+
 
 def by_name(weights: dict[str, Any]) -> dict[str, Any]:
     """The arrays of these weights. Those of a quantized one are `name.codes`, `name.scales` and so on."""
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(weights)}
 
 
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+def write_arrays(path: Path, arrays: dict[str, Deferred]) -> None:
     """If this fails, what it has written stays, in a folder whose name starts with `path`'s."""
     from msa_jax.weights.orbax import handler  # Orbax takes a second to import.
 

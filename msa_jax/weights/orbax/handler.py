@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
+
+from msa_jax.parallel.mesh import default_device
+from msa_jax.weights.orbax.deferred import Deferred
 
 BATCH_BYTES = 2**30
 """The host holds a batch twice: as it is, and encoded. A larger array is a batch of its own."""
@@ -19,19 +21,22 @@ BATCH_BYTES = 2**30
 def checkpointer() -> ocp.Checkpointer:
     registry = ocp.type_handlers.create_type_handler_registry()
     handler = _Handler(enable_write_sharding_file=False)  # A reader always says where its arrays go.
-    registry.add(jax.Array, handler, func=lambda kind: issubclass(kind, jax.Array | np.ndarray))
+    registry.add(jax.Array, handler, func=lambda kind: issubclass(kind, jax.Array | Deferred))
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
 
 
 class _Handler(ocp.type_handlers.ArrayHandler):
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+    async def serialize(self, values: Sequence[Deferred], infos: Sequence[Any], args: Any = None) -> list[Any]:
         """Writes a batch at a time, and returns when all are written."""
         # With no limit on the bytes in flight, Orbax writes a batch as one transaction, which fails as one.
         infos = [info.replace(byte_limiter=None) for info in infos]
         for batch in _batches(values):
-            for write in await super().serialize(jax.device_put(values[batch]), infos[batch], args and args[batch]):
-                write.result()
+            await self._write(values[batch], infos[batch], args and args[batch])
         return []
+
+    async def _write(self, values: Sequence[Deferred], infos: Sequence[Any], args: Any) -> None:
+        for write in await super().serialize([_as_jax_array(value.make()) for value in values], infos, args):
+            write.result()
 
     async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Sequence[jax.Array]:
         earlier = asyncio.all_tasks()
@@ -44,7 +49,14 @@ class _Handler(ocp.type_handlers.ArrayHandler):
             raise
 
 
-def _batches(arrays: Sequence[Any]) -> Iterator[slice]:
+def _as_jax_array(array: Any) -> jax.Array:
+    """What is on the host stays there, since the devices may be full."""
+    if isinstance(array, jax.Array):
+        return array
+    return jax.device_put(array, jax.sharding.make_single_device_sharding(default_device(), memory_kind="pinned_host"))
+
+
+def _batches(arrays: Sequence[Deferred]) -> Iterator[slice]:
     start, size = 0, 0
     for index, array in enumerate(arrays):
         if size and size + array.nbytes > BATCH_BYTES:

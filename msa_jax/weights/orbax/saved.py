@@ -18,19 +18,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from msa_jax.checks import invalid
 from msa_jax.config import ModelConfig
 from msa_jax.config.model import with_boolean_flags
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model import Transformer
-from msa_jax.model.weights import axes_of
-from msa_jax.parallel.placement import placement
-from msa_jax.weights.formats import format_of
+from msa_jax.trees import num_bytes
+from msa_jax.weights.formats import in_format
 from msa_jax.weights.orbax.arrays import by_name, write_arrays
-from msa_jax.weights.parameters import parameters, variables
-from msa_jax.weights.placing import as_stored, unplace
+from msa_jax.weights.orbax.deferred import Deferred
+from msa_jax.weights.savable import SavedWeights
 from msa_jax.weights.sources import Source, read_json, resolve
 from msa_jax.weights.tokenizer import TOKENIZER_FILES, read_tokenizer_files
 from msa_jax.weights.writing import locked, write_atomically
@@ -71,8 +68,8 @@ class Manifest:
 def save_with_files(model: Transformer, folder: Source, files: Mapping[str, bytes] | None) -> None:
     """Saves `model` with the files from `companion_files`. With None, those in the folder stay."""
     path = check_destination(folder, files)
-    weights = off_mesh(model)
-    quantized = {name: format for name, weight in weights.items() if (format := format_of(weight))}
+    weights = SavedWeights(model)
+    quantized = {name: format for name, format in weights.formats.items() if format}
     vision = model.vision and model.vision.settings
     manifest = Manifest(
         model.config, model.dtype.name, f"weights-{uuid.uuid4().hex}", len(model.mtp), quantized, vision
@@ -83,7 +80,7 @@ def save_with_files(model: Transformer, folder: Source, files: Mapping[str, byte
         _remove_unused_weights(path)
         before = companion_files(path)
         try:
-            write_arrays(path / manifest.weights, by_name(weights))
+            write_arrays(path / manifest.weights, _deferred(weights))
             _replace_companions(path, before if files is None else files)
             write_atomically(path / MANIFEST, content.encode())
         finally:
@@ -124,14 +121,21 @@ def _remove_unused_weights(folder: Path, own: str | None = None) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def off_mesh(model: Transformer) -> dict[str, Any]:
-    """The parameters in their original shapes and layouts, so that a save depends on neither mesh nor kernels."""
-    weights = {name: as_stored(weight) for name, weight in parameters(model).items()}
-    if model.mesh is not None:
-        for name, variable in variables(model).items():
-            where = placement(axes_of(variable), model.config, model.mesh)
-            weights[name] = jax.tree.map(functools.partial(unplace, where=where), weights[name])
-    return weights
+def _deferred(weights: SavedWeights) -> dict[str, Deferred]:
+    """Every array by its name. None is made before it is written, so that the host never holds them all."""
+
+    @functools.lru_cache(maxsize=1)  # The arrays of one weight are written one after another.
+    def arrays_of(weight: str) -> dict[str, Any]:
+        return by_name({weight: weights[weight]})
+
+    def array(weight: str, name: str) -> Any:
+        return arrays_of(weight)[name]
+
+    return {
+        name: Deferred(num_bytes(like), functools.partial(array, weight, name))
+        for weight, spec in weights.specs.items()
+        for name, like in by_name({weight: in_format(spec, weights.formats[weight])}).items()
+    }
 
 
 def check_destination(folder: Source, files: Mapping[str, bytes] | None = None) -> Path:

@@ -73,7 +73,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("msa_jax.progress.DELAY_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     megabytes = num_bytes(parameters(load_model("tiny-m3"))) / 1e6
-    assert f"{megabytes:.1f}/{megabytes:.1f} MB" in terminal.getvalue()
+    assert "Loading" in terminal.getvalue() and f"/{megabytes:.2f}M" in terminal.getvalue()
