@@ -16,6 +16,10 @@ INT_MAX = 2**31 - 1
 SEED_MAX = 2**64 - 1
 
 
+class PromptTooLong(ValueError):
+    """It has more tokens than the engine takes. OpenAI's clients look for this error, and then shorten their chats."""
+
+
 def checked_int(name: str, value: Any, low: int, high: float = INT_MAX) -> int:
     plain = _plain(value)
     if isinstance(plain, bool) or not isinstance(plain, int) or not low <= plain <= high:
@@ -70,7 +74,8 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        kind = PromptTooLong if isinstance(error, PromptTooLong) else ValueError
+        raise kind(f"{name}: {error}") from None
 
 
 def _plain(value: Any) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from msa_jax.checks import invalid
+from msa_jax.checks import PromptTooLong, invalid
 from msa_jax.frontend import detokenize
 from msa_jax.frontend.chat.template import Chat, Encoded, Template
 
 type Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Any
 """Text, chat messages, or token ids in a list or an array."""
+
+_SLICE = 2**15
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
@@ -66,7 +68,7 @@ class Codec:
         if len(prompt) == 0:
             raise ValueError("it is empty; a prompt needs at least 1 token")
         if len(prompt) > limit:
-            raise ValueError(f"it has {len(prompt)} tokens; the limit is {limit}, {why}")
+            raise PromptTooLong(f"it has {len(prompt)} tokens; the limit is {limit}, {why}")
         ids = np.asarray(prompt) if hasattr(prompt, "ndim") or set(map(type, prompt)) == {int} else None
         if ids is None or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.vocab_size:
             for index, token in enumerate(prompt if ids is None else ids.tolist()):
@@ -106,12 +108,23 @@ class Codec:
         self.require_tokenizer("text")
         self._check_size(len(text), limit, why)
         text.encode()  # names a lone surrogate, which the tokenizer would only call a wrong type
+        if len(text) > max(4 * limit, _SLICE):
+            self._check_slices(text, limit, why)
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def _check_size(self, characters: int, limit: int, why: str) -> None:
         """Refuses text that is far too long before any time is spent on it."""
         if characters > limit and characters > limit * self._longest_token:
-            raise ValueError(f"it has {characters} characters; the limit is {limit} tokens, {why}")
+            raise PromptTooLong(f"it has {characters} characters; the limit is {limit} tokens, {why}")
+
+    def _check_slices(self, text: str, limit: int, why: str) -> None:
+        """A tokenizer takes hundreds of bytes for each token, so text that may be too long is counted in slices."""
+        at_least = 0
+        for start in range(0, len(text), _SLICE):
+            ids = self.tokenizer(text[start : start + _SLICE], add_special_tokens=False, verbose=False)["input_ids"]
+            at_least += len(ids) - self._longest_token  # A cut may break a token into its characters.
+            if at_least > limit:
+                raise PromptTooLong(f"it has {at_least} tokens or more; the limit is {limit}, {why}")
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -30,7 +30,7 @@ from msa_jax.vision.tower import VisionTower
 
 if TYPE_CHECKING:
     from msa_jax.frontend.grammar.guides import Constraint, Grammars
-    from msa_jax.vision.splicing import Splicer
+    from msa_jax.vision.splicing import BeforeImage, Splicer
 
 
 class Frontend:
@@ -70,13 +70,14 @@ class Frontend:
         *,
         score_only: bool = False,
         image_folder: Path | None = None,
+        before_image: "BeforeImage | None" = None,
     ) -> list[Request]:
         """One for each sample. Only those made with `stream` can be read in pieces, and only a `Chat`'s is parsed.
 
         The paths of images start from `image_folder`. Without one, no file is read.
         """
         self._check(params)
-        tokens, form, embedded = self._encode(prompt, score_only, image_folder)
+        tokens, form, embedded = self._encode(prompt, score_only, image_folder, before_image)
         if params.seed is None and params.temperature:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(64))
         namespace = self._namespace()
@@ -170,7 +171,11 @@ class Frontend:
                 raise ValueError(f"{name} holds {token}; ids are integers from 0 to {self.config.vocab_size - 1}")
 
     def _encode(
-        self, prompt: Prompt | Chat, score_only: bool, image_folder: Path | None
+        self,
+        prompt: Prompt | Chat,
+        score_only: bool,
+        image_folder: Path | None,
+        before_image: "BeforeImage | None" = None,
     ) -> tuple[Sequence[int], ReplyFormat, list[Embedded]]:
         if score_only:
             limit, why = self.max_len, f"set by {self._limit}"
@@ -180,7 +185,7 @@ class Frontend:
             return self.codec.encode(prompt, limit, why), PLAIN, []
         chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
         ids, form, images = self.codec.encode_chat(chat, limit, why, takes_images=self._tower is not None)
-        ids, placed = self._splicer.splice(ids, images, image_folder, limit, why) if images else (ids, [])
+        ids, placed = self._splicer.splice(ids, images, image_folder, limit, why, before_image) if images else (ids, [])
         return ids, form, [Embedded(start, vectors, vectors.key) for start, vectors in placed]
 
     def _constraint(self, params: SamplingParams, form: ReplyFormat) -> "Constraint | None":

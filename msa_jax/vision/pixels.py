@@ -7,10 +7,10 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from msa_jax.checks import invalid
 from msa_jax.config.vision import VisionConfig
@@ -20,12 +20,40 @@ MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 """Pillow knows many more, and runs other programs for some."""
+_DECODER_BYTES = {"JPEG": 4, "MPO": 4, "PNG": 4, "GIF": 4, "BMP": 4, "TIFF": 8, "AVIF": 16, "WEBP": 16}
+"""The peak for each pixel, as measured with Pillow 13. An MPO is a JPEG with further frames, as cameras write."""
+_PROGRESSIVE_BYTES = 6
+"""More for a progressive JPEG, whose decoder keeps all its coefficients."""
+_BAND_PIXELS = 2**20
+_UPRIGHT = {
+    # By EXIF orientation: the edge of the stored image that belongs at the top, and the turn that puts it there.
+    2: ("top", Image.Transpose.FLIP_LEFT_RIGHT),
+    3: ("bottom", Image.Transpose.ROTATE_180),
+    4: ("bottom", Image.Transpose.FLIP_TOP_BOTTOM),
+    5: ("left", Image.Transpose.TRANSPOSE),
+    6: ("left", Image.Transpose.ROTATE_270),
+    7: ("right", Image.Transpose.TRANSVERSE),
+    8: ("right", Image.Transpose.ROTATE_90),
+}
 
 
-def count_tokens(source: Any, config: VisionConfig, folder: Path | None) -> int:
-    """How many tokens `read_pixels` would fill. It reads only the header."""
+class Header(NamedTuple):
+    """What an image will cost, as far as that shows without decoding it."""
+
+    num_tokens: int
+    num_pixels: int
+    """Before resizing."""
+    decoding_bytes: int
+    """The memory that `read_pixels` needs for a while."""
+    resized_bytes: int
+    """The size of what it returns."""
+
+
+def read_header(source: Any, config: VisionConfig, folder: Path | None) -> Header:
     with _opened(source, folder) as image:
-        return math.prod(fitted_size(*image.size, config)) // config.token_side**2
+        stored, resized = math.prod(image.size), math.prod(fitted_size(*image.size, config))
+        each = _DECODER_BYTES.get(image.format or "", 0) + _PROGRESSIVE_BYTES * ("progressive" in image.info)
+    return Header(resized // config.token_side**2, stored, each * stored, 3 * resized)
 
 
 def read_pixels(source: Any, config: VisionConfig, folder: Path | None) -> np.ndarray:
@@ -34,11 +62,24 @@ def read_pixels(source: Any, config: VisionConfig, folder: Path | None) -> np.nd
     `source` is a PIL image, a data URL, or a path from `folder`. Without a `folder`, no file may be read.
     """
     with _opened(source, folder) as image, _decoding():
-        rgb = _on_white(ImageOps.exif_transpose(image))
-    width, height = fitted_size(*rgb.size, config)
-    # Each pass clips, so their order shows. Transformers takes the width first, and Pillow whichever is quicker.
-    rgb = rgb.resize((width, rgb.height), Image.Resampling.BICUBIC)
-    return np.asarray(rgb.resize((width, height), Image.Resampling.BICUBIC))
+        image.load()
+        edge, turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1), ("top", None))
+        width, height = fitted_size(*(image.size[::-1] if edge in ("left", "right") else image.size), config)
+        # Each pass clips, so their order shows. Transformers takes the width first, and Pillow whichever is quicker.
+        # That pass keeps rows apart, so it can go band by band, and no second copy of a large image is ever made.
+        bands = (_on_white(band if turn is None else band.transpose(turn)) for band in _bands(image, edge))
+        narrow = np.concatenate([band.resize((width, band.height), Image.Resampling.BICUBIC) for band in bands])
+    return np.asarray(Image.fromarray(narrow).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def _bands(image: Image.Image, edge: str) -> Iterator[Image.Image]:
+    """Strips that run along `edge`, beginning there."""
+    upright = edge in ("top", "bottom")
+    length, depth = image.size if upright else image.size[::-1]
+    starts = range(0, depth, max(_BAND_PIXELS // length, 1))
+    for start in starts if edge in ("top", "left") else reversed(starts):
+        end = min(start + starts.step, depth)
+        yield image.crop((0, start, length, end) if upright else (start, 0, end, length))
 
 
 def fitted_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:

@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from msa_jax.checks import naming
+from msa_jax.checks import PromptTooLong, naming
 from msa_jax.config.vision import VisionConfig
 from msa_jax.vision.encoder import encode
-from msa_jax.vision.pixels import count_tokens, read_pixels
+from msa_jax.vision.pixels import Header, read_header, read_pixels
 from msa_jax.vision.tower import VisionTower
 
 MARKERS = ("]<]start of image[>[", "]<]image[>[", "]<]end of image[>[")
 _RECENT_IMAGES = 16
 """Their vectors are kept, for a chunk that ended inside one and for the other samples of its prompt."""
+
+type BeforeImage = Callable[[Header], None]
+"""Is called before each image is decoded. It may wait, or give up on the prompt by raising."""
 
 
 class Vectors:
@@ -49,7 +52,13 @@ class Splicer:
         self._start, self._placeholder, self._end = (known[marker] for marker in MARKERS)
 
     def splice(
-        self, ids: array, images: Sequence[tuple[str, Any]], folder: Path | None, limit: int, why: str
+        self,
+        ids: array,
+        images: Sequence[tuple[str, Any]],
+        folder: Path | None,
+        limit: int,
+        why: str,
+        before_image: BeforeImage | None,
     ) -> tuple[array, list[tuple[int, Vectors]]]:
         """The longer ids, of which there may be `limit`, and the position and vectors of each image.
 
@@ -59,14 +68,17 @@ class Splicer:
         if len(places) != len(images):
             raise ValueError(f"it has {len(images)} images, but the chat template gives {len(places)} of {MARKERS[1]}")
         # All headers come first, so that nothing is decoded for a prompt that is too long.
-        length = len(ids)
+        length, headers = len(ids), []
         for name, source in images:
             with naming(name):
-                length += count_tokens(source, self._config, folder) + 1
+                headers.append(read_header(source, self._config, folder))
+            length += headers[-1].num_tokens + 1
             _check_length(length, limit, why)
 
         spliced, placed, done = array("i"), [], 0
-        for place, (name, source) in zip(places, images, strict=True):
+        for place, (name, source), header in zip(places, images, headers, strict=True):
+            if before_image:
+                before_image(header)
             with naming(name):
                 vectors = Vectors(read_pixels(source, self._config, folder), self._config, self._compute)
             spliced.extend([*ids[done:place], self._start])
@@ -80,4 +92,4 @@ class Splicer:
 
 def _check_length(length: int, limit: int, why: str) -> None:
     if length > limit:
-        raise ValueError(f"with its images it has {length} tokens or more; the limit is {limit}, {why}")
+        raise PromptTooLong(f"with its images it has {length} tokens or more; the limit is {limit}, {why}")

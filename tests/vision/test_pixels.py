@@ -1,18 +1,21 @@
 """Images as people have them, against Transformers' processor."""
 
 import base64
+import io
 import struct
 import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import transformers
 from transformers.image_utils import load_image
 
 from msa_jax.config.vision import VisionConfig
+from msa_jax.vision import pixels
 from msa_jax.vision.encoder import tower_inputs
-from msa_jax.vision.pixels import count_tokens, fitted_size, read_pixels
+from msa_jax.vision.pixels import fitted_size, read_header, read_pixels
 from tests.helpers.images import data_url, encoded, photo
 
 M3 = VisionConfig()
@@ -30,7 +33,7 @@ def their_levels(image):
 
 def our_levels(source, folder=None):
     patches, _, count = tower_inputs(read_pixels(source, M3, folder), M3)
-    assert count == count_tokens(source, M3, folder)
+    assert count == read_header(source, M3, folder).num_tokens
     return patches[:count].reshape(-1, 3, 14, 14)
 
 
@@ -74,6 +77,21 @@ def test_a_rotated_photo_is_set_upright(orientation, tmp_path):
     with PIL.Image.open(path) as opened:
         np.testing.assert_array_equal(our_levels(opened), expected)
         assert opened.size == (84, 56)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_an_image_read_in_bands_equals_one_converted_whole(orientation, format, monkeypatch):
+    image, exif = photo(301, 199), PIL.Image.Exif()
+    image.putalpha(photo(301, 199, seed=1).convert("L"))
+    exif[0x0112] = orientation
+    content = encoded(image, format, exif=exif)
+    whole = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
+    whole = PIL.Image.alpha_composite(PIL.Image.new("RGBA", whole.size, "white"), whole).convert("RGB")
+    width, height = fitted_size(*whole.size, M3)
+    monkeypatch.setattr(pixels, "_BAND_PIXELS", 5000)
+    expected = whole.resize((width, whole.height)).resize((width, height))
+    np.testing.assert_array_equal(read_pixels(data_url(content), M3, None), expected)
 
 
 def test_other_ways_to_save_an_image_give_the_same_pixels():
