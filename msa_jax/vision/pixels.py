@@ -68,8 +68,8 @@ def read_pixels(source: Any, config: VisionConfig, folder: Path | None) -> np.nd
         # Each pass clips, so their order shows. Transformers takes the width first, and Pillow whichever is quicker.
         # That pass keeps rows apart, so it can go band by band, and no second copy of a large image is ever made.
         bands = (_on_white(band if turn is None else band.transpose(turn)) for band in _bands(image, edge))
-        narrow = np.concatenate([band.resize((width, band.height), Image.Resampling.BICUBIC) for band in bands])
-    return np.asarray(Image.fromarray(narrow).resize((width, height), Image.Resampling.BICUBIC))
+        narrow = [np.asarray(band.resize((width, band.height), Image.Resampling.BICUBIC)) for band in bands]
+    return np.asarray(Image.fromarray(np.concatenate(narrow)).resize((width, height), Image.Resampling.BICUBIC))
 
 
 def _bands(image: Image.Image, edge: str) -> Iterator[Image.Image]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -169,10 +170,15 @@ def test_the_server_takes_only_data_urls(llm, tmp_path):
         return client.post("/v1/chat/completions", json=body)
 
     (expected,) = llm.chat([with_images(TALL)], GREEDY)
-    with TestClient(make_app(llm, Settings("m", None, 2**20, 8))) as client:
+    with TestClient(make_app(llm, Settings("m", None, 2**24, 8, request_memory=64))) as client:
         for url in str(path), path.as_uri(), "https://images.invalid/tall.png":
             assert post(url).status_code == 400 and "must be a data URL" in post(url).text
         assert "truncated" in post(data_url(encoded(TALL)[:999])).json()["error"]["message"]
+        message = by_url(data_url(encoded(PIL.Image.new("L", WIDE.size))))[0]
+        too_many = client.post("/v1/chat/completions", json={"messages": [message] * 40})
+        assert too_many.json()["error"]["code"] == "context_length_exceeded"
+        large = data_url(encoded(PIL.Image.new("RGBA", (2100, 2100))))
+        assert "the limit is 16, which --request-memory sets" in post(large).text
         response = post(data_url(encoded(TALL))).json()
     assert response["usage"]["prompt_tokens"] == expected.prompt_tokens
     logprobs = [entry["logprob"] for entry in response["choices"][0]["logprobs"]["content"]]

@@ -77,7 +77,24 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
     return checked
 
 
-def required_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[str, ...]:
+def allowed_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[bool, tuple[str, ...] | None]:
+    """Whether `tool_choice` demands a call, and the names of the tools to which it limits calls, if it does."""
+    if not (isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools"):
+        required = _required_tools(tool_choice, tools)
+        return bool(required), required or None
+    given = tool_choice.get("allowed_tools", tool_choice)  # OpenAI's two interfaces differ in this.
+    if not isinstance(given, dict) or given.get("mode") not in ("auto", "required"):
+        raise invalid("tool_choice's allowed_tools", given, '{"mode": "auto" or "required", "tools": [...]}')
+    listed = checked_items("tool_choice's tools", given.get("tools"), "tools")
+    names = tuple(dict.fromkeys(_function("a tool in tool_choice", tool)["name"] for tool in listed))
+    if not set(names) <= {tool["function"]["name"] for tool in tools}:
+        raise ValueError("tool_choice allows a tool that is not among the tools")
+    if given["mode"] == "required" and not names:
+        raise ValueError("tool_choice requires a call, and allows no tool")
+    return given["mode"] == "required", names
+
+
+def _required_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[str, ...]:
     """The names of the tools of which `tool_choice` demands one."""
     if tool_choice in ("auto", "none"):
         return ()

@@ -19,7 +19,7 @@ from msa_jax.frontend.chat.history import (
     results_in_order_of_calls,
     with_name_in_content,
 )
-from msa_jax.frontend.chat.messages import Message, checked_messages, checked_tools, plain, required_tools
+from msa_jax.frontend.chat.messages import Message, allowed_tools, checked_messages, checked_tools, plain
 from msa_jax.frontend.chat.reply import COMMON_TAGS, M3_TAGS, PLAIN, ReplyFormat, Start
 from msa_jax.frontend.schemas.normal import tool_schemas
 
@@ -104,7 +104,7 @@ class Template:
         return Encoded(ids, form, images)
 
     def _format_of_calls(self, tools: list[dict[str, Any]], tool_choice: Any) -> ReplyFormat:
-        required = required_tools(tool_choice, tools)
+        required, allowed = allowed_tools(tool_choice, tools)
         if required and not self._is_m3:
             raise ValueError("tool_choice can require a call only of a model that writes calls in M3's format")
         if not self._is_m3:
@@ -113,7 +113,7 @@ class Template:
         for index, name in enumerate(names):
             check_writable(f"tool {index}", name)
         schemas = dict(zip(names, tool_schemas([tool["function"].get("parameters") for tool in tools]), strict=True))
-        return ReplyFormat("answer", schemas, tool_choice != "none", bool(required), required or None)
+        return ReplyFormat("answer", schemas, tool_choice != "none", required, allowed)
 
     def _arranged(self, messages: list[Message], tools: list[Any], variables: dict[str, Any]) -> list[Message]:
         """The messages as the template must get them to show all that they hold."""

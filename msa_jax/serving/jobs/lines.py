@@ -52,8 +52,8 @@ class OwnLine:
             record |= {"answer": sample.text, "reasoning": sample.reasoning, "tool_calls": calls}
         return record
 
-    def failure(self, message: str, status: int) -> Record:
-        return self.heading | {"error": message}
+    def failure(self, cause: str | ValueError, status: int) -> Record:
+        return self.heading | {"error": str(cause)}
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         kinds = [key for key in PROMPTS if key in fields]
@@ -117,10 +117,11 @@ class OpenAILine:
     def result(self, choices: list[Completion]) -> Record:
         return self._record(200, self._exchange.response(choices)) | {"error": None}
 
-    def failure(self, message: str, status: int) -> Record:
+    def failure(self, cause: str | ValueError, status: int) -> Record:
         """Some readers look for the cause in the response, and some beside it."""
-        body = error_body(message, status)
-        return self._record(status, body) | {"error": {"code": body["error"]["type"], "message": message}}
+        body = error_body(cause, status)
+        code = body["error"]["code"] or body["error"]["type"]
+        return self._record(status, body) | {"error": {"code": code, "message": str(cause)}}
 
     def _record(self, status: int, body: Record) -> Record:
         response = {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}

@@ -92,7 +92,7 @@ def run_job(
                 llm.frontend.reseed(_entropy(salt, index, fields))
                 samples = line.read(fields, llm.frontend, defaults, path.parent)
             except ValueError as error:
-                problem = str(error)
+                problem = error
             if takes_images and b"image" in data:
                 with hosts.all_or_none():
                     images.check_unchanged(data)

@@ -8,6 +8,8 @@ from typing import Any
 from msa_jax.checks import checked_bool, checked_choice, checked_int, invalid
 from msa_jax.engine.host.params import MAX_LOGPROBS, SamplingParams
 from msa_jax.frontend.chat.template import Chat
+from msa_jax.serving.openai import hints
+from msa_jax.serving.openai.hints import checked_object
 from msa_jax.serving.openai.objects import check_depth
 
 CHAT_URL = "/v1/chat/completions"
@@ -16,18 +18,21 @@ CHAT_OPTIONS = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
 
 _SETTINGS = [name for name in SETTINGS if name not in ("logprobs", "prompt_logprobs")]
-_WITHOUT_EFFECT = ["model", "user", "metadata", "store", "service_tier", "safety_identifier"]
-_WITHOUT_EFFECT += ["prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
-_COMMON = [*_SETTINGS, *_WITHOUT_EFFECT, "logprobs", "response_format", "stream", "stream_options"]
+_COMMON = [
+    *(*_SETTINGS, *hints.IGNORED, *hints.NEUTRAL),
+    *("logprobs", "response_format", "stream", "stream_options", "echo", "best_of"),
+    *("add_special_tokens", "return_token_ids", "cache_salt"),
+]
 _KEYS = {
-    TEXT_URL: [*_COMMON, "prompt", "echo", "best_of"],
+    TEXT_URL: [*_COMMON, "prompt"],
     CHAT_URL: [
-        *_COMMON,
-        *CHAT_OPTIONS,
+        *(*_COMMON, *CHAT_OPTIONS, *hints.FOR_TEMPLATES),
         *("messages", "max_completion_tokens", "top_logprobs", "parallel_tool_calls"),
-        *("reasoning_effort", "add_generation_prompt"),
+        *("include_reasoning", "add_generation_prompt"),
     ],
 }
+_LONGEST_LISTS = {"stop": 1024, "stop_token_ids": 1024, "allowed_token_ids": 2**18}
+"""Each sample gets a copy of these, or goes through them."""
 _STOP_CHARACTERS = 1024
 """Stop strings are looked for between steps, where they hold up every other request."""
 _TEXT_TOKENS = 16
@@ -45,6 +50,12 @@ class Body:
     score_only: bool = False
     """`max_tokens` is 0, which `params` cannot say."""
     one_call: bool = False
+    hide_reasoning: bool = False
+    template_hints: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Variables for the chat template, if it reads them."""
+    return_token_ids: bool = False
+    cache_salt: str = ""
+    """Only requests with the same one share cached pages."""
 
     @property
     def is_chat(self) -> bool:
@@ -61,19 +72,26 @@ def read_body(url: Any, given: Any, defaults: SamplingParams) -> Body:
     if not isinstance(given, dict):
         raise invalid("the body", given, "a JSON object")
     fields = {key: value for key, value in given.items() if value is not None}
-    check_depth(fields)
     check_keys(fields, _KEYS[url])
-    settings = read_settings(fields, _SETTINGS) | _response_format(fields)
-    if isinstance(seed := settings.get("seed"), int) and -(2**63) <= seed < 0:
-        settings["seed"] = seed % 2**64
-    body = (_chat_body if url == CHAT_URL else _text_body)(fields, settings, defaults)
+    for key, limit in _LONGEST_LISTS.items():
+        if isinstance(fields.get(key), list) and len(fields[key]) > limit:
+            raise ValueError(f"{key} has {len(fields[key])} entries; the limit is {limit}")
+    check_depth(fields)
+    hints.check_neutral(fields, hints.NEUTRAL)
+    body = (_chat_body if url == CHAT_URL else _text_body)(fields, _settings(fields), defaults)
+    if fields.get("best_of", body.params.n) != body.params.n:
+        raise invalid("best_of", fields["best_of"], "equal to n, or left out")
+    if not isinstance(salt := fields.get("cache_salt", ""), str):
+        raise invalid("cache_salt", salt, "a string")
     if (size := sum(map(len, body.params.stop))) > _STOP_CHARACTERS:
         raise ValueError(f"stop has {size} characters in all; the limit is {_STOP_CHARACTERS}")
-    stream_options = _object("stream_options", fields.get("stream_options", {}))
+    stream_options = checked_object("stream_options", fields.get("stream_options", {}))
     return dataclasses.replace(
         body,
         stream=checked_bool("stream", fields.get("stream", False)),
         stream_usage=checked_bool("include_usage", stream_options.get("include_usage") or False),
+        return_token_ids=checked_bool("return_token_ids", fields.get("return_token_ids", False)),
+        cache_salt=salt,
     )
 
 
@@ -90,9 +108,22 @@ def read_settings(fields: dict[str, Any], names: list[str]) -> dict[str, Any]:
     return {name: whole(fields[name]) for name in names if name in fields}
 
 
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """For `SamplingParams`, which refuses a few values that OpenAI takes."""
+    settings = read_settings(fields, _SETTINGS) | _response_format(fields)
+    if isinstance(seed := settings.get("seed"), int) and -(2**63) <= seed < 0:
+        settings["seed"] = seed % 2**64
+    if type(settings.get("top_p")) is int and settings["top_p"] == 0:
+        settings |= {"top_p": 1, "top_k": 1}
+    if settings.get("stop") in ("", [""]):
+        del settings["stop"]
+    return settings
+
+
 def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: SamplingParams) -> Body:
     if "messages" not in fields:
         raise ValueError("messages is missing")
+    hints.check_neutral(fields, {"echo": False, "add_special_tokens": False})
     if "max_completion_tokens" in fields:
         settings["max_tokens"] = checked_int("max_completion_tokens", whole(fields["max_completion_tokens"]), 1)
     top = checked_int("top_logprobs", whole(fields.get("top_logprobs", 0)), 0, MAX_LOGPROBS)
@@ -102,9 +133,9 @@ def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: Sampl
         raise ValueError("top_logprobs needs logprobs to be true")
 
     options = {name: fields[name] for name in CHAT_OPTIONS if name in fields}
-    if "reasoning_effort" in fields:
-        variables = _object("chat_template_kwargs", options.get("chat_template_kwargs", {}))
-        options["chat_template_kwargs"] = {"reasoning_effort": fields["reasoning_effort"]} | variables
+    checked_object("chat_template_kwargs", options.get("chat_template_kwargs", {}))
+    template_hints = hints.template_hints(fields)
+    excluded = checked_bool("exclude", fields.get("reasoning", {}).get("exclude") or False)
     continues = checked_bool("continue_final_message", options.get("continue_final_message", False))
     if checked_bool("add_generation_prompt", fields.get("add_generation_prompt", not continues)) == continues:
         raise ValueError("add_generation_prompt must be the opposite of continue_final_message, or be left out")
@@ -112,20 +143,22 @@ def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: Sampl
         [Chat(fields["messages"], **options)],
         dataclasses.replace(defaults, **settings),
         one_call=not checked_bool("parallel_tool_calls", fields.get("parallel_tool_calls", True)),
+        hide_reasoning=excluded or not checked_bool("include_reasoning", fields.get("include_reasoning", True)),
+        template_hints=template_hints,
     )
 
 
 def _text_body(fields: dict[str, Any], settings: dict[str, Any], defaults: SamplingParams) -> Body:
+    hints.check_neutral(fields, {"add_special_tokens": True})
     echo = checked_bool("echo", fields.get("echo", False))
     settings.setdefault("max_tokens", defaults.max_tokens or _TEXT_TOKENS)
     score_only = checked_int("max_tokens", settings["max_tokens"], 0 if echo else 1) == 0
     if score_only:
         settings["max_tokens"] = 1
-    settings["logprobs"] = whole(fields.get("logprobs", defaults.logprobs))
+    logprobs = fields.get("logprobs", defaults.logprobs)
+    settings["logprobs"] = None if logprobs is False else whole(logprobs)
     settings["prompt_logprobs"] = settings["logprobs"] if echo else None
     params = dataclasses.replace(defaults, **settings)
-    if fields.get("best_of", params.n) != params.n:
-        raise invalid("best_of", fields["best_of"], "equal to n, or left out")
     return Body(_prompts(whole(fields.get("prompt"))), params, echo=echo, score_only=score_only)
 
 
@@ -139,7 +172,7 @@ def _prompts(given: Any) -> list[Any]:
 
 
 def _response_format(fields: dict[str, Any]) -> dict[str, Any]:
-    given = _object("response_format", fields.get("response_format", {"type": "text"}))
+    given = checked_object("response_format", fields.get("response_format", {"type": "text"}))
     kind = checked_choice("response_format's type", given.get("type"), ("text", "json_object", "json_schema"))
     if kind == "text":
         return {}
@@ -147,18 +180,12 @@ def _response_format(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("give either response_format or structured_outputs")
     if kind == "json_object":
         return {"structured_outputs": {"json": {"type": "object"}}}
-    schema = _object("response_format's json_schema", given.get("json_schema")).get("schema")
-    return {"structured_outputs": {"json": _object("response_format's json_schema.schema", schema)}}
-
-
-def _object(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise invalid(name, value, "a JSON object")
-    return value
+    schema = checked_object("response_format's json_schema", given.get("json_schema")).get("schema")
+    return {"structured_outputs": {"json": checked_object("response_format's json_schema.schema", schema)}}
 
 
 def whole(value: Any) -> Any:
     """A table with gaps turns a column of integers into floats, and they are exported as 8.0."""
     if isinstance(value, list):
-        return list(map(whole, value))
+        return list(map(whole, value)) if {float, list} & set(map(type, value)) else value
     return int(value) if isinstance(value, float) and value.is_integer() else value

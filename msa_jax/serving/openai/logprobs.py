@@ -1,5 +1,6 @@
 """Log-probabilities in OpenAI's two shapes, which name tokens by their text."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,9 +25,14 @@ def scored(tokens: Sequence[int], logprobs: Any, tops: Any) -> list[Scored]:
 
 
 def chat_logprobs(entries: Iterable[Scored], token_bytes: TokenBytes) -> dict[str, Any]:
-    def described(token: int, logprob: Any) -> dict[str, Any]:
+    @functools.cache
+    def spellings(token: int) -> tuple[str, list[int]]:
         data = token_bytes(token)
-        return {"token": _spelling(data), "logprob": max(logprob, _LEAST), "bytes": list(data)}
+        return _spelling(data), list(data)
+
+    def described(token: int, logprob: Any) -> dict[str, Any]:
+        text, data = spellings(token)
+        return {"token": text, "logprob": max(logprob, _LEAST), "bytes": data}
 
     content = [
         described(token, logprob) | {"top_logprobs": [described(*pair) for pair in top.items()]}

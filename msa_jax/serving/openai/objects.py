@@ -1,9 +1,15 @@
-"""Reads the JSON object in a request's body or in a line of a batch file."""
+"""Reads the JSON object in a request's body or in a line of a batch file, and writes a large one in pieces."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 _MAX_DEPTH = 100
+_MAX_VALUES = 2**21
+_MAX_STRINGS_AND_CONTAINERS = 2**18
+_ITEMS_AT_ONCE = 128
 
 
 def parse_object(what: str, data: bytes) -> dict[str, Any]:
@@ -17,8 +23,48 @@ def parse_object(what: str, data: bytes) -> dict[str, Any]:
     except RecursionError:
         raise ValueError(f"{what} is nested too deeply") from None
     if not isinstance(fields, dict):
-        raise ValueError(f"{what} holds {data.decode():.40}; it must be a JSON object")
+        raise ValueError(f"{what} holds {data[:200].decode(errors='ignore'):.40}; it must be a JSON object")
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def check_count(what: str, data: bytes) -> None:
+    """Refuses JSON that holds too many values, without parsing it: three bytes can become sixty in Python."""
+    if len(data) <= _MAX_STRINGS_AND_CONTAINERS:
+        return
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quotes = text == ord('"')
+    outside = ~np.logical_xor.accumulate(quotes)
+    commas, lists, objects = (np.count_nonzero((text == ord(mark)) & outside) for mark in ",[{")
+    if (count := np.count_nonzero(quotes) // 2 + lists + objects) > _MAX_STRINGS_AND_CONTAINERS:
+        raise ValueError(f"{what} holds {count} strings, lists and objects; the limit is {_MAX_STRINGS_AND_CONTAINERS}")
+    if commas >= _MAX_VALUES:
+        raise ValueError(f"{what} holds more than {_MAX_VALUES} values, which is the limit")
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """`json.dumps(value)` bit by bit, since one call on all of it would keep every other thread waiting.
+
+    An iterator stands for a list, whose items are then made only as they are needed.
+    """
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
+            yield from json_pieces(item)
+        yield "}"
+    elif isinstance(value, Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield ", " if index else ""
+            yield from json_pieces(item)
+        yield "]"
+    elif isinstance(value, list):
+        yield "["
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield (", " if start else "") + json.dumps(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    else:
+        yield json.dumps(value)
 
 
 def check_depth(fields: dict[str, Any]) -> None:
@@ -26,9 +72,9 @@ def check_depth(fields: dict[str, Any]) -> None:
     for key, value in fields.items():
         level = [value]
         for _ in range(_MAX_DEPTH + 1):
-            nested = [x for x in level if isinstance(x, list | dict)]
-            if not nested:
+            if not any(issubclass(kind, list | dict) for kind in set(map(type, level))):
                 break
+            nested = [x for x in level if isinstance(x, list | dict)]
             level = [item for x in nested for item in (x.values() if isinstance(x, dict) else x)]
         else:
             raise ValueError(f"{key!r:.40} is nested too deeply; the limit is {_MAX_DEPTH} levels")

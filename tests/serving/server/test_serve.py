@@ -1,6 +1,7 @@
 """One real server process, driven by OpenAI's client."""
 
 import asyncio
+import collections
 import contextlib
 import http.client
 import json
@@ -17,6 +18,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.shared import ErrorObject
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from msa_jax import SamplingParams, save_model
@@ -50,6 +52,7 @@ def client(tmp_path_factory):
             assert process.poll() is None, log.read_text()
             time.sleep(0.1)
         with openai.OpenAI(base_url=address[0], api_key=KEY, max_retries=0, timeout=PATIENCE) as client:
+            client.log = log
             yield client
         process.terminate()
         process.wait(PATIENCE)
@@ -183,6 +186,7 @@ def test_offsets_point_into_a_prompt_that_is_echoed_as_given(client, stream):
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens is 0"),
         ("completions", {"prompt": "a", "logit_bias": {"9999": 1}}, 400, "logit_bias holds 9999"),
         ("completions", {"prompt": ["a"] * 200, "n": 2}, 400, "--max-queue"),
+        ("completions", {"prompt": "a" * 300, "n": 256, "echo": True, "logprobs": 20}, 400, "--request-memory"),
         ("completions", {"prompt": "a" * MAX_BODY}, 413, "--max-body-bytes"),
         ("completions", [b" " * 1000] * 101, 413, "--max-body-bytes"),
         ("chat/completions", {"prompt": "a"}, 400, "'prompt' is not a known key"),
@@ -204,6 +208,44 @@ def test_the_key_is_needed(client):
     for call in (stranger.models.list, lambda: stranger.completions.create(model="m", prompt="a")):
         with pytest.raises(openai.AuthenticationError):
             call()
+
+
+@pytest.mark.parametrize("header", [{"authorization": f"bearer  {KEY}"}, {"api-key": KEY}, {"X-Api-Key": KEY}])
+def test_the_key_may_be_sent_in_other_ways(client, header):
+    with connect(client) as connection:
+        connection.request("GET", "/v1/models", headers=header)
+        assert connection.getresponse().status == 200
+
+
+def test_an_overflow_has_its_code(client):
+    with pytest.raises(openai.BadRequestError, match="model's maximum context length is 320") as raised:
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "a" * 400}])
+    assert raised.value.code == "context_length_exceeded"
+
+
+def test_each_request_is_logged_once_without_its_text_and_counted(client):
+    def metrics():
+        with connect(client) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        return collections.Counter({(s.name, *s.labels.values()): s.value for f in families for s in f.samples})
+
+    assert_becomes_idle(client)
+    before, asked = metrics(), {"model": "m", "prompt": "a secret", "extra_body": {"ignore_eos": True}}
+    answered = client.completions.with_raw_response.create(**asked, max_tokens=3)
+    with pytest.raises(openai.BadRequestError, match="secret") as refused:
+        client.completions.create(**asked, max_tokens="secret")
+    wait_for(client, lambda _: refused.value.request_id in client.log.read_text())
+    lines = client.log.read_text().splitlines()
+    (good,), (bad,) = ([line for line in lines if each.request_id in line] for each in (answered, refused.value))
+    assert "path=/v1/completions status=200" in good and "prompt_tokens=8 cached_tokens=0 completion_tokens=3" in good
+    assert "status=400" in bad and not any("secret" in line or KEY in line for line in lines)
+    after = metrics()
+    gained = after - before
+    assert [gained["msa_requests_total", status] for status in ("200", "400")] == [1, 1]
+    assert [gained[f"msa_{kind}_tokens_total",] for kind in ("prompt", "generated")] == [8, 3]
+    assert gained["msa_time_to_first_token_seconds_count",] == gained["msa_request_duration_seconds_count",] == 1
+    assert after["msa_cache_free_pages",] == after["msa_cache_pages",] == SIZES["num_pages"]
 
 
 @pytest.mark.slow
