@@ -1,6 +1,7 @@
 """The entry to parity: from a user's arguments to a model and a recording to hold it against."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -103,7 +104,10 @@ def compare(
         report = judge(model, theirs, backend)
     else:
         tower = read_part(model, TOWER)
-        report = with_tower(judge(model, theirs, backend, encode(tower, picture.pixels)), tower, picture, theirs)
+        vectors = encode(tower, picture.pixels)
+        report = with_tower(judge(model, theirs, backend, vectors), tower, picture, vectors, theirs)
+    if (compared := outline(model).config.num_layers) < config.num_layers:
+        report = dataclasses.replace(report, unchecked=(f"the model's layers from {compared} on", *report.unchecked))
     return with_decoding(report, outline(model), theirs.tokens, decode, backend) if decode else report
 
 

@@ -33,14 +33,29 @@ _WRONG_EVERY = 7
 
 def with_decoding(report: Report, model: Transformer, tokens: np.ndarray, count: int, backend: pk.Backend) -> Report:
     """`report`, with the checks of `count` decoded tokens, which take the place of some late ones in `tokens`."""
-    checks, notes = [], []
+    checks, notes, unchecked = list(report.checks), list(report.notes), list(report.unchecked)
     for phase in "decode", "verification":
         trial = _Trial(tokens, count, phase == "verification", backend)
-        run = trial.run(model)
-        checks += [dataclasses.replace(check, phase=phase) for check in trial.checks(model, run)]
-        if trial.drafts:
+        try:
+            run = trial.run(model)
+            checks += [dataclasses.replace(check, phase=phase) for check in trial.checks(model, run)]
+        except _EngineFailedError as failure:
+            checks.append(Check(None, "engine", math.inf, 0, faults=1, token=failure.token, phase=phase))
+            notes.append(f"In {phase} the engine failed: {failure}.")
+            continue
+        if trial.drafts and run.completion.accepted_tokens:
             notes.append(f"Of the {count} tokens in verification, {run.completion.accepted_tokens} were drafts.")
-    return dataclasses.replace(report, checks=(*report.checks, *checks), notes=(*report.notes, *notes))
+        elif trial.drafts:
+            unchecked.append("the rows of drafted tokens, since none was accepted; decode more tokens")
+    return dataclasses.replace(report, checks=tuple(checks), notes=tuple(notes), unchecked=tuple(unchecked))
+
+
+class _EngineFailedError(Exception):
+    """It gave fewer tokens than were asked for, as it does when logits are not finite."""
+
+    def __init__(self, completion: Completion) -> None:
+        super().__init__(completion.error or f"it ended after {len(completion.token_ids)} tokens")
+        self.token = completion.prompt_tokens + len(completion.token_ids) - 1
 
 
 class _Prompter(Drafter):
@@ -91,7 +106,8 @@ class _Trial:
         overall = Check.of_values(None, "logprobs", run.errors, self._limit(model, 2 * model.config.num_layers))
         culprit = [self._first_faulty_part(model, overall)] if overall.faults else []
         checks = [check for check in culprit if check.layer is None]
-        for i, (layer, x, (blocks, experts)) in enumerate(zip(model.layers, run.streams, run.choices, strict=False)):
+        for i, (layer, (blocks, experts)) in enumerate(zip(model.layers, run.choices, strict=True)):
+            x = run.streams[i]
             if blocks is not None:
                 chosen, scores, _ = jax.device_get(probes.selection(layer, x, rows, self.backend))
                 limit = self._limit(model, 2 * i)
@@ -141,7 +157,10 @@ class _Trial:
         params = SamplingParams(max_tokens=self.count, ignore_eos=True, logprobs=min(_LOGPROBS, config.vocab_size))
         # A short request goes first, so that the one to check has neither the first seat nor the first pages.
         prompts = [self.tokens[:1].tolist(), self.tokens[:start].tolist()]
-        return llm.generate(prompts, params, capture=True, progress=False)[1]
+        completion = llm.generate(prompts, params, capture=True, progress=False)[1]
+        if len(completion.token_ids) < self.count:
+            raise _EngineFailedError(completion)
+        return completion
 
     def _first_faulty_part(self, model: Transformer, overall: Check) -> Check:
         parts = [(layer, part) for layer in range(model.config.num_layers) for part in _PARTS]
@@ -168,14 +187,19 @@ class _Trial:
 
 def _logprob_errors(completion: Completion, logits: jax.Array) -> np.ndarray:
     """For each new token, the typical error of the engine's top log-probabilities, relative to the logits' spread."""
-    assert completion.top_logprobs is not None
+    assert completion.logprobs is not None and completion.top_logprobs is not None
     expected = np.asarray(jax.nn.log_softmax(logits))
     spreads = np.maximum(expected.std(axis=-1), np.finfo(np.float32).tiny)
     errors = [
         np.sqrt(np.mean(np.square(row[list(top)] - list(top.values()))))
         for row, top in zip(expected, completion.top_logprobs, strict=True)
     ]
-    return np.nan_to_num(errors / spreads, nan=np.inf, posinf=np.inf)
+    # Decoding is greedy, so each token must be the engine's own likeliest, and come with that log-probability.
+    shortfalls = [
+        np.abs(max(top.values()) - np.array([top.get(token, -np.inf), logprob])).max()
+        for token, logprob, top in zip(completion.token_ids, completion.logprobs, completion.top_logprobs, strict=True)
+    ]
+    return np.maximum(errors, shortfalls) / spreads
 
 
 def _muted(model: Transformer, parts: list[tuple[int, str]]) -> Transformer:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -40,13 +40,18 @@ class Recording:
     A dump has none."""
     decoded: bool = False
     """Whether the engine was handed the values of quantized weights."""
+    left_out: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The values that follow the layers that are compared, by their names in a dump."""
 
     def first_layers(self, count: int) -> "Recording":
         """The logits follow the last layer, so they go with it."""
         if count > len(self.layers):
             raise ValueError(f"the model has {count} layers, and the reference only {len(self.layers)}")
-        logits = self.logits if count == len(self.layers) else None
-        return dataclasses.replace(self, layers=self.layers[:count], logits=logits)
+        if count == len(self.layers):
+            return self
+        later = {f"layers.{i}.{name}": x for i in range(count, len(self.layers)) for name, x in self.layers[i].items()}
+        later |= {} if self.logits is None else {"logits": self.logits}
+        return dataclasses.replace(self, layers=self.layers[:count], logits=None, left_out=later)
 
 
 def layer_shapes(config: ModelConfig, layer: int) -> dict[str, tuple[int, ...]]:
@@ -107,11 +112,12 @@ def _recording(tensors: dict[str, np.ndarray], metadata: dict[str, str], config:
 
     layers: list[dict[str, np.ndarray]] = [{} for _ in range(_count(metadata, "num_layers") or config.num_layers)]
     for key, tensor in tensors.items():
-        match = re.fullmatch(r"layers\.(\d+)\.(\w+)", key)
+        match = re.fullmatch(r"layers\.(0|[1-9][0-9]*)\.(\w+)", key)
         if match is None or int(match[1]) >= len(layers):
             raise ValueError(f"{key} is not tokens, logits or layers.N.NAME with N below {len(layers)}")
         layer, part = int(match[1]), match[2]
-        if layer >= config.num_layers:
+        if layer >= config.num_layers:  # The model does not tell its shape, and it is never compared.
+            layers[layer][part] = tensor
             continue
         shapes = layer_shapes(config, layer)
         if part not in shapes:
@@ -139,4 +145,6 @@ def _shaped(name: str, tensor: np.ndarray, shape: tuple[int, ...], *, ids: bool)
     if not fits or not jnp.issubdtype(tensor.dtype, jnp.integer if ids else jnp.floating):
         kind = "integers" if ids else "floating-point numbers"
         raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}; it must be {kind} of shape {list(shape)}")
+    if ids and tensor.itemsize > 4 and (wrapped := tensor[tensor != tensor.astype(np.int32)]).size:
+        raise ValueError(f"{name} holds the id {wrapped[0]}, which is out of range")
     return tensor.reshape(shape).astype(np.int32 if ids else np.float32)

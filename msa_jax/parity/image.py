@@ -43,11 +43,16 @@ class Picture(NamedTuple):
         return np.concatenate([np.full(count, placeholder), text[text != placeholder]])
 
 
-def with_tower(report: Report, tower: VisionTower, picture: Picture, theirs: Recording) -> Report:
-    """`report`, with the tower's checks first. Until the merger, their tokens are patches."""
+def with_tower(report: Report, tower: VisionTower, picture: Picture, encoded: np.ndarray, theirs: Recording) -> Report:
+    """`report`, with the tower's checks first. Until the merger, their tokens are patches.
+
+    `encoded` is what the whole tower makes of the picture, run as the engine runs it.
+    """
     patches, places, count = tower_inputs(picture.pixels, picture.config)
     patches, places = patches[:count], places[:count]
     *streams, vectors = theirs.tower
+    if len(streams) - 1 != (num_layers := tower.settings.num_layers):
+        raise ValueError(f"the tower has {num_layers} layers, and the reference's {len(streams) - 1}")
     limit = tolerance_for(tower.dtype.name, len(vectors))
 
     def check(part: str, ours: jax.Array, expected: np.ndarray) -> Check:
@@ -58,6 +63,7 @@ def with_tower(report: Report, tower: VisionTower, picture: Picture, theirs: Rec
     for i, expected in enumerate(streams[1:]):
         checks.append(check(f"tower layer {i}", _layer(tower, i, given[i], places), expected))
     checks.append(check("merger", jax.jit(VisionTower.to_tokens)(tower, given[-1]), vectors))
+    checks.append(Check.of_values(None, "whole tower", row_errors(encoded, vectors), limit * math.sqrt(len(checks))))
 
     notes = []
     if tuple(map(int, str(report.transformers_version).split(".")[:2])) < _FIRST_WITH_M3S_ROPE:

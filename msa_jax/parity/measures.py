@@ -14,15 +14,24 @@ def tolerance_for(dtype: str, num_tokens: int) -> float:
     return 8 * 2.0**-7 if dtype == "bfloat16" else 1e-4 + num_tokens * 2.0**-23
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def row_errors(ours: ArrayLike, theirs: np.ndarray) -> np.ndarray:
     """Each token's distance from the reference's vector, relative to that vector's length. NaN counts as infinite.
 
     A vector shorter than the median is measured against the median: it is short because larger terms cancel.
     """
     lengths = np.linalg.norm(theirs, axis=-1)
-    scale = np.maximum(lengths, max(np.median(lengths), np.finfo(np.float32).tiny))
+    sound = np.isfinite(lengths)
+    median = np.median(lengths[sound]) if sound.any() else 0
+    scale = np.maximum(lengths, max(median, np.finfo(np.float32).tiny))
     errors = np.linalg.norm(np.asarray(ours, np.float32) - theirs, axis=-1) / scale
-    return np.where(np.isnan(errors), np.inf, errors)
+    return np.where(sound & ~np.isnan(errors), errors, np.inf)
+
+
+def infinite_where_not_finite(values: ArrayLike) -> np.ndarray:
+    """Each token's error, for values that have nothing to be compared with."""
+    rows = np.atleast_1d(np.asarray(values, np.float32))
+    return np.where(np.isfinite(rows).all(axis=tuple(range(1, rows.ndim))), 0, np.inf)
 
 
 def choice_gaps(ours: np.ndarray, theirs: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -31,6 +40,7 @@ def choice_gaps(ours: np.ndarray, theirs: np.ndarray, scores: np.ndarray) -> tup
     If rounding caused a difference, everything that only one side chose lies near the cut, so the spread is small.
     It is infinite where no rounding could be the cause: the sides chose unequally many, one repeated an id, or a
     disputed id is out of range or has an infinite score, which marks it as forced or as invisible.
+    A row with a score that is NaN differs, by an infinite spread, whatever was chosen.
     """
     counts = [_tally(ids, scores.shape[-1]) for ids in (ours, theirs)]
     disputed = counts[0] != counts[1]
@@ -39,8 +49,9 @@ def choice_gaps(ours: np.ndarray, theirs: np.ndarray, scores: np.ndarray) -> tup
     malformed |= (disputed & ~np.isfinite(scores)).any(-1)
     finite = np.where(np.isfinite(scores), scores, 0)
     spread = finite.max(-1, where=disputed, initial=-np.inf) - finite.min(-1, where=disputed, initial=np.inf)
-    differs = disputed.any(-1)
-    return differs, np.where(differs, np.where(malformed, np.inf, spread), 0)
+    unscored = np.isnan(scores).any(-1)
+    differs = disputed.any(-1) | unscored
+    return differs, np.where(differs, np.where(malformed | unscored, np.inf, spread), 0)
 
 
 def overlap(first: np.ndarray, second: np.ndarray) -> float:

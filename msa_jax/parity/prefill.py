@@ -7,12 +7,14 @@ that are nearly equal. Arithmetic is compared with the recorded choices forced, 
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
+from msa_jax.checks import first_few
 from msa_jax.config import ModelConfig
 from msa_jax.model.choices import Choices, token_shapes
 from msa_jax.model.layer import DecoderLayer
@@ -20,11 +22,20 @@ from msa_jax.model.packing import Rows, whole_sequences
 from msa_jax.model.transformer import Transformer
 from msa_jax.parity import probes
 from msa_jax.parity.dump import Recording
-from msa_jax.parity.measures import overlap, row_errors, tolerance_for
+from msa_jax.parity.measures import infinite_where_not_finite, overlap, row_errors, tolerance_for
 from msa_jax.parity.report import Check, Report
 from msa_jax.progress import counted_layers
 from msa_jax.weights.layers import EMBEDDING, HEAD, NormAndHead, outline, read_part
 from msa_jax.weights.load import Checkpoint
+
+_ATTENTION_STEPS = {
+    "projections": ("q_proj", "k_proj", "v_proj"),
+    "norms and RoPE": ("q", "k"),
+    "attention itself": ("heads",),
+    "output": ("attention",),
+}
+"""The results of each, by the names of a dump."""
+_INSIDE_ATTENTION = ("q_proj", "k_proj", "v_proj", "q", "k", "heads")
 
 
 def judge(
@@ -51,7 +62,7 @@ def judge(
         following = theirs.layers[i + 1].get("input") if i + 1 < config.num_layers else None
         output = seen.get("output", following)
         walk.attention(i, layer, seen)
-        walk.mlp(i, layer, seen, output)
+        walk.mlp(i, layer, seen, output, following)
         forced = Choices(seen.get("blocks"), seen.get("experts"))
         unforced = jax.tree.map(lambda ids: np.full_like(ids, -1), forced)  # Unlike None, this shares a compilation.
         replayed = probes.whole_layer(layer, replayed, rows, forced, backend)
@@ -69,11 +80,15 @@ def judge(
         accumulated = walk.limit * math.sqrt(2 * config.num_layers + 1)
         errors = _last_rows(probes.head(head, replayed), theirs.logits)
         walk.checks.append(Check.of_values(None, "replayed logits", errors, accumulated))
-        logits = np.asarray(probes.head(head, free)[-len(theirs.logits) :])
+        free = probes.head(head, free)
+        logits = np.asarray(free[-len(theirs.logits) :])
         difference = float(np.abs(logits - theirs.logits).max())
         agreement = float((logits.argmax(-1) == theirs.logits.argmax(-1)).mean())
     if not walk.checks:
-        raise ValueError(f"{theirs.engine} holds nothing to compare: it needs logits, a stream, an update or a choice")
+        raise ValueError(f"{theirs.engine} holds nothing to compare: it needs logits, or a value of a layer that runs")
+    walk.require_finite(None, "free run", free)
+    for name, values in theirs.left_out.items():
+        walk.require_finite(None, name, values)
     return Report(
         dtype=model.dtype.name,
         backend=backend,
@@ -85,6 +100,7 @@ def judge(
         fp8_overlap=walk.fp8_overlap,
         notes=_notes(config, theirs),
         reference=theirs.engine,
+        unchecked=tuple(_unchecked(walk, theirs)),
     )
 
 
@@ -100,13 +116,18 @@ class _Walk:
         self.backend = backend
         self.stream = embedding
         self.limit = tolerance_for(model.dtype.name, len(embedding))
-        self.unchecked: list[str] = []
+        self.unrecorded: list[str] = []
+        """The parts that the stream has passed since it was last the recorded one."""
+        self.uncovered: list[str] = []
+        """Those of them that no check of values has followed yet."""
+        self.uncompared: list[str] = []
+        """Recorded values that the model has no counterpart of."""
         self.checks: list[Check] = []
         self.fp8_overlap: dict[int, float] = {}
 
     def embedding(self, recorded: np.ndarray | None) -> None:
         if recorded is None:
-            self.unchecked.append("embedding")
+            self._pass("embedding")
         else:
             self._add(Check.of_values(None, "embedding", row_errors(self.stream, recorded), self.limit))
 
@@ -122,20 +143,32 @@ class _Walk:
             if len(x) > first_to_choose:
                 self.fp8_overlap[i] = overlap(chosen[first_to_choose:], in_fp8[first_to_choose:])
         update = probes.attention(layer, x, self.rows, blocks, self.backend)
-        errors = _errors(x, update, seen.get("attention"), seen.get("middle"))
-        if errors is not None:
-            limit = self._limit()
-            if errors.max() > limit and self.model.dtype == jnp.bfloat16:
-                # Trained heads can have large logits, which magnify rounding. So measure what one rounding does here,
-                # with no kernel and no other engine involved. The two sides make up to 16, which add as a root.
-                unit = row_errors(*jax.device_get(probes.attention_rounded_once(layer, x, self.rows, blocks))).max()
-                if np.isfinite(unit):
-                    limit = max(limit, 4 * float(unit))
-            check = Check.of_values(i, "attention", errors, limit)
-            self._add(self._narrowed(check, layer, seen) if check.faults else check)
+        whole = _errors(x, update, seen.get("attention"), seen.get("middle"))
+        steps = self._attention_steps(i, layer, seen) | _residual_sum(x, seen.get("attention"), seen.get("middle"))
+        limit = self._limit()
+        # Trained heads can have large logits, which magnify rounding.
+        magnified = [errors for errors in (whole, steps.get("attention itself")) if errors is not None]
+        if self.model.dtype == jnp.bfloat16 and any(errors.max() > limit for errors in magnified):
+            limit = max(limit, self._rounding_limit(layer, blocks))
+        limits = {"attention itself": limit}
+        checks = {
+            name: Check.of_values(i, "attention", e, limits.get(name, self._limit())) for name, e in steps.items()
+        }
+        if whole is not None:
+            self._add(Check.of_values(i, "attention", whole, limit).with_steps(checks))
+        elif checks:
+            self._add(max(checks.values(), key=lambda check: check.error).with_steps(checks))
         self._advance(f"layer {i}, attention", update, seen.get("attention"), seen.get("middle"))
 
-    def mlp(self, i: int, layer: DecoderLayer, seen: dict[str, np.ndarray], output: np.ndarray | None) -> None:
+    def mlp(
+        self,
+        i: int,
+        layer: DecoderLayer,
+        seen: dict[str, np.ndarray],
+        output: np.ndarray | None,
+        following: np.ndarray | None,
+    ) -> None:
+        """`following` is the next layer's input."""
         x, experts = self.stream, seen.get("experts")
         if experts is not None:
             chosen, scores = jax.device_get(probes.routing(layer, x, self.backend))
@@ -143,24 +176,49 @@ class _Walk:
         update = probes.mlp(layer, x, self.rows, experts, self.backend)
         errors = _errors(x, update, seen.get("mlp"), output)
         if errors is not None:
-            self._add(Check.of_values(i, "mlp", errors, self._limit()))
+            steps = _residual_sum(x, seen.get("mlp"), output)
+            if following is not None and "output" in seen:
+                steps["next input"] = row_errors(seen["output"], following)
+            checks = {name: Check.of_values(i, "mlp", each, self._limit()) for name, each in steps.items()}
+            self._add(Check.of_values(i, "mlp", errors, self._limit()).with_steps(checks))
         self._advance(f"layer {i}, mlp", update, seen.get("mlp"), output)
 
     def head(self, head: NormAndHead, logits: np.ndarray) -> None:
         errors = _last_rows(probes.head(head, self.stream), logits)
         self._add(Check.of_values(None, "head", errors, self._limit()))
 
-    def _narrowed(self, check: Check, layer: DecoderLayer, seen: dict[str, np.ndarray]) -> Check:
-        """`check`, with the error of each step of attention whose input and output are both recorded."""
-        given = {name: x if x.dtype == np.int32 else jnp.asarray(x, self.model.dtype) for name, x in seen.items()}
-        if not self.unchecked:
-            given["input"] = self.stream
+    def require_finite(self, layer: int | None, part: str, values: jax.Array | np.ndarray) -> None:
+        """For what is compared with nothing. It leaves a check only if that fails."""
+        errors = infinite_where_not_finite(values)
+        if errors.any():
+            self.checks.append(dataclasses.replace(Check.of_values(layer, part, errors, 0), step="not finite"))
+
+    def _attention_steps(self, i: int, layer: DecoderLayer, seen: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each token's error, in each step of attention whose result is recorded."""
+        inside = {name: seen[name] for name in _INSIDE_ATTENTION if name in seen}
+        if not probes.has_standard_steps(layer):
+            for name, values in inside.items():
+                self.uncompared.append(f"layers.{i}.{name}")
+                self.require_finite(i, name, values)
+            return {}
+        if not inside:
+            return {}
+        blocks = {"blocks": seen["blocks"]} if "blocks" in seen else {}
+        ours = probes.attention_steps(layer, self.stream, inside | blocks, self.rows, self.backend)
+        compared = seen.keys() if "heads" in seen else inside.keys()  # Else the last step is more than one projection.
         steps = {}
-        for step, results in probes.attention_steps(layer, given, self.rows, self.backend):
-            if errors := [row_errors(_flat(x), _flat(seen[name])).max() for name, x in results.items() if name in seen]:
-                steps[step] = float(max(errors))
-        first = next((step for step, error in steps.items() if error > self.limit), None)
-        return dataclasses.replace(check, step=first, steps=steps)
+        for step, names in _ATTENTION_STEPS.items():
+            if errors := [row_errors(_flat(ours[name]), _flat(seen[name])) for name in names if name in compared]:
+                steps[step] = np.max(errors, axis=0)
+        return steps
+
+    def _rounding_limit(self, layer: DecoderLayer, blocks: np.ndarray | None) -> float:
+        """From what one rounding does here, with no kernel and no other engine involved.
+
+        The two sides round up to 16 times, and such errors add as a root of their number.
+        """
+        unit = row_errors(*jax.device_get(probes.attention_rounded_once(layer, self.stream, self.rows, blocks))).max()
+        return 4 * float(unit) if np.isfinite(unit) else 0
 
     def _advance(self, place: str, ours: jax.Array, update: np.ndarray | None, stream: np.ndarray | None) -> None:
         if stream is not None:
@@ -169,17 +227,23 @@ class _Walk:
             self.stream += jnp.asarray(update, self.model.dtype)
         else:
             self.stream += ours
-            self.unchecked.append(place)
+            self._pass(place)
+
+    def _pass(self, place: str) -> None:
+        self.unrecorded.append(place)
+        self.uncovered.append(place)
 
     def _take(self, stream: np.ndarray) -> None:
         self.stream = jnp.asarray(stream, self.model.dtype)
-        self.unchecked = []
+        self.unrecorded = []
 
     def _limit(self) -> float:
-        return self.limit * math.sqrt(len(self.unchecked) + 1)
+        return self.limit * math.sqrt(len(self.unrecorded) + 1)
 
     def _add(self, check: Check) -> None:
-        self.checks.append(dataclasses.replace(check, since=self.unchecked[0] if self.unchecked else None))
+        if check.agreement is None:
+            self.uncovered = []
+        self.checks.append(dataclasses.replace(check, since=self.unrecorded[0] if self.unrecorded else None))
 
 
 def _errors(x: jax.Array, ours: jax.Array, update: np.ndarray | None, stream: np.ndarray | None) -> np.ndarray | None:
@@ -187,6 +251,13 @@ def _errors(x: jax.Array, ours: jax.Array, update: np.ndarray | None, stream: np
     if update is not None:
         return row_errors(ours, update)
     return None if stream is None else row_errors(x + ours, stream)
+
+
+def _residual_sum(x: jax.Array, update: np.ndarray | None, stream: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Where both are recorded, the stream must be `x` plus the update."""
+    if update is None or stream is None:
+        return {}
+    return {"residual sum": row_errors(np.asarray(x, np.float32) + update, stream)}
 
 
 def _last_rows(ours: jax.Array, theirs: np.ndarray) -> np.ndarray:
@@ -201,6 +272,19 @@ def _flat(heads: jax.Array | np.ndarray) -> np.ndarray:
 def _transformers_version(theirs: Recording) -> str | None:
     name, _, version = theirs.engine.partition(" ")
     return version if name == "Transformers" else None
+
+
+def _unchecked(walk: _Walk, theirs: Recording) -> Iterable[str]:
+    if theirs.logits is None:
+        start = f"all from {walk.uncovered[0]} on" if walk.uncovered else "the head"
+        yield f"{start}, since the reference has no later value to compare"
+    if walk.uncompared:
+        yield f"values inside attention that is overridden ({first_few(walk.uncompared)})"
+    if theirs.left_out:
+        yield f"values that follow the compared layers ({first_few(list(theirs.left_out))})"
+    # An output of zeros has an error of 1.
+    if wide := [check.place.partition(", token")[0] for check in walk.checks if check.limit >= 1]:
+        yield f"parts whose limit is too wide to show a fault ({first_few(wide)}); compare in float32"
 
 
 def _notes(config: ModelConfig, theirs: Recording) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Runs single parts of the model on given inputs. Each is jitted once for all layers of one kind."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from msa_jax.model.attention import SparseAttention
-from msa_jax.model.choices import Choices
+from msa_jax.model.choices import Choices, filled
 from msa_jax.model.context import LayerContext
+from msa_jax.model.fusion import can_fuse
 from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.mlp import MoE
 from msa_jax.model.packing import Rows
@@ -41,7 +42,7 @@ def selection(
 
     blocks, index_q, cache = choose(attention.index_dtype)
     keys = jnp.asarray(pk.read_pages(cache, pages)[2], jnp.float32).reshape(-1, config.index_dim)[: len(x)]
-    typical = jnp.linalg.norm(index_q.astype(jnp.float32), axis=-1, keepdims=True) * _rms(keys)
+    typical = _rms(index_q.astype(jnp.float32), axis=-1) * config.index_dim**0.5 * _rms(keys)
     scores = pk.block_scores(index_q, cache, rows.spans) / typical
 
     block, own = jnp.arange(len(pages)), jnp.arange(len(x))[:, None, None] // config.block_size
@@ -56,40 +57,45 @@ def attention(
     return layer.attention(layer.attention_norm(x), _context(layer, rows, Choices(blocks)), backend=backend)
 
 
-def attention_steps(
-    layer: DecoderLayer, given: Mapping[str, Any], rows: Rows, backend: pk.Backend
-) -> Iterator[tuple[str, dict[str, jax.Array]]]:
-    """Each step of attention whose input is `given`, with its results. Both go by the names of a dump.
+def has_standard_steps(layer: DecoderLayer) -> bool:
+    """Whether `attention_steps` is what the layer computes. It is not if an override comes between the steps."""
+    attention = layer.attention
+    return all(module is None or can_fuse(module) for module in (attention, attention.q_norm, attention.k_norm))
 
-    It runs only after a fault, and once, so it is not worth a jit.
-    """
+
+@_jit
+def attention_steps(
+    layer: DecoderLayer, x: jax.Array, recorded: Mapping[str, Any], rows: Rows, backend: pk.Backend
+) -> dict[str, jax.Array]:
+    """The values inside attention, by the names of a dump. Each step takes the `recorded` inputs, or else our own."""
     attention, spans = layer.attention, rows.spans
     config, pages = attention.config, spans.page_table[0]
     heads, groups = config.num_heads, config.num_kv_heads
     empty = pk.init_cache(len(pages), groups, config.head_dim, 0, config.block_size, attention.dtype)
-    projections = ("q_proj", "k_proj", "v_proj")
+    ours: dict[str, jax.Array] = {}
 
-    if "input" in given:
-        qkv = attention.qkv(layer.attention_norm(given["input"]), backend=backend)
-        parts = jnp.split(qkv.reshape(len(qkv), -1, config.head_dim), [heads, heads + groups], axis=1)
-        yield "projections", dict(zip(projections, parts, strict=True))
-    if given.keys() >= set(projections):
-        qkv = jnp.concatenate([given[name] for name in projections], axis=1)
-        gains = pk.Gains(*(None if norm is None else norm.gain for norm in (attention.q_norm, attention.k_norm)))
-        q, _, cache = pk.rotate_and_append(
-            empty, qkv, None, spans, rope=rows.rope, gains=gains, eps=config.norm_eps, backend=backend
-        )
-        k = pk.read_pages(cache, pages)[0].reshape(-1, groups, config.head_dim)
-        yield "norms and RoPE", {"q": q, "k": k[: len(q)]}
-    if given.keys() >= {"q", "k", "v_proj"} and ("blocks" in given or not isinstance(attention, SparseAttention)):
-        cache = pk.append(empty, given["k"], given["v_proj"], None, spans, backend=backend)
-        if "blocks" in given:
-            out = pk.sparse_attention(given["q"], cache, given["blocks"], spans, backend=backend)
-        else:
-            out = pk.dense_attention(given["q"], cache, spans, backend=backend)
-        yield "attention itself", {"heads": out}
-    if "heads" in given:
-        yield "output", {"attention": attention.out(given["heads"].reshape(len(rows.live), -1), backend=backend)}
+    def given(name: str) -> jax.Array:
+        return jnp.asarray(recorded.get(name, ours[name]), attention.dtype)
+
+    qkv = attention.qkv(layer.attention_norm(x), backend=backend).reshape(len(x), -1, config.head_dim)
+    ours["q_proj"], ours["k_proj"], ours["v_proj"] = jnp.split(qkv, [heads, heads + groups], axis=1)
+
+    qkv = jnp.concatenate([given("q_proj"), given("k_proj"), given("v_proj")], axis=1)
+    gains = pk.Gains(*(None if norm is None else norm.gain for norm in (attention.q_norm, attention.k_norm)))
+    ours["q"], _, cache = pk.rotate_and_append(
+        empty, qkv, None, spans, rope=rows.rope, gains=gains, eps=config.norm_eps, backend=backend
+    )
+    ours["k"] = pk.read_pages(cache, pages)[0].reshape(-1, groups, config.head_dim)[: len(x)]
+
+    cache = pk.append(empty, given("k"), given("v_proj"), None, spans, backend=backend)
+    if isinstance(attention, SparseAttention):
+        blocks = recorded["blocks"] if "blocks" in recorded else selection(layer, x, rows, backend)[0]
+        ours["heads"] = pk.sparse_attention(given("q"), cache, filled(blocks, config.top_k, -1), spans, backend=backend)
+    else:
+        ours["heads"] = pk.dense_attention(given("q"), cache, spans, backend=backend)
+
+    ours["attention"] = attention.out(given("heads").reshape(len(x), -1), backend=backend)
+    return ours
 
 
 @jax.jit

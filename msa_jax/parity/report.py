@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,14 @@ class Check:
     agreement: float | None = None  # For choices: the share of rows in which the sets are equal.
     near_ties: int | None = None  # For choices: the rows that differ within the limit.
     since: str | None = None  # With a partial dump: the first earlier part that could be at fault instead.
-    steps: dict[str, float] | None = dataclasses.field(default=None, hash=False)  # Of faulty attention: their errors.
+    steps: dict[str, float] | None = dataclasses.field(default=None, hash=False)  # The errors of the steps inside it.
     step: str | None = None  # The first of those that is above the limit.
     phase: str = "prefill"  # Or the engine's "decode" or "verification".
 
     @classmethod
     def of_values(cls, layer: int | None, part: str, errors: np.ndarray, limit: float) -> "Check":
         """From each token's error."""
+        errors = np.where(np.isnan(errors), np.inf, errors)
         return cls(layer, part, float(errors.max()), limit, int((errors > limit).sum()), _first_token(errors > limit))
 
     @classmethod
@@ -52,6 +54,12 @@ class Check:
             agreement=float(1 - differs.mean()),
             near_ties=int((differs & ~wrong).sum()),
         )
+
+    def with_steps(self, steps: Mapping[str, "Check"]) -> "Check":
+        """A step's fault is this part's too, even where the part's result is right."""
+        first = next((name for name, step in steps.items() if step.faults), None)
+        shown = self if self.faults or first is None else steps[first]
+        return dataclasses.replace(shown, step=first, steps={name: step.error for name, step in steps.items()} or None)
 
     @property
     def place(self) -> str:
@@ -79,6 +87,7 @@ class Report:
     fp8_overlap: dict[int, float]  # By layer: the share of the unquantized selection that the FP8 indexer keeps.
     notes: tuple[str, ...]
     reference: str = "Transformers"
+    unchecked: tuple[str, ...] = ()  # Values of the reference, and parts of the model, that no check answers for.
 
     @property
     def passed(self) -> bool:
@@ -118,7 +127,7 @@ class Report:
             if check.agreement is not None:
                 line += f"  {check.agreement:.2%} equal, {check.near_ties} near ties"
             lines.append(line + (f"  FAULT in {check.faults} rows" if check.faults else ""))
-            lines += [f"{'':9}{step:<16}{error:7.1e}" for step, error in (check.steps or {}).items()]
+            lines += [f"{'':9}{step:<16}{error:7.1e}" for step, error in (check.steps or {}).items() if check.faults]
         lines.append("")
         if self.max_logit_difference is not None:
             lines.append(
@@ -131,6 +140,7 @@ class Report:
         if self.first_near_tie:
             lines.append(f"First near tie: {self.first_near_tie.place}.")
         lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Not checked: {what}." for what in self.unchecked]
         lines.append(f"FAILED. First fault: {self.first_fault.place}." if self.first_fault else "PASSED")
         return "\n".join(lines)
 

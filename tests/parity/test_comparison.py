@@ -21,7 +21,10 @@ from msa_jax.parity.prefill import judge
 from msa_jax.parity.recording import record
 from msa_jax.weights import load_model
 from tests.helpers.checkpoints import random_tokens, torch_logits, write_llama, write_m3
+from tests.helpers.overrides import override
 from tests.helpers.quantized import quantize
+
+WHOLE_RUNS = ("replayed stream", "replayed logits", "free run")
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def test_a_planted_fault_is_found_in_its_place_even_in_bfloat16(folder, recordin
     fault = report.first_fault
     assert (fault.layer, fault.part, fault.step) == (*place, None)[:3]
     # Later parts get Transformers' inputs, so the fault does not spread to them.
-    assert {(c.layer, c.part) for c in report.checks if c.faults and "replayed" not in c.part} == {place[:2]}
+    assert {(c.layer, c.part) for c in report.checks if c.faults and c.part not in WHOLE_RUNS} == {place[:2]}
     assert json.loads(report.to_json())["first_fault"]["part"] == place[1]
 
 
@@ -96,7 +99,7 @@ def test_a_fault_in_the_attention_kernel_is_told_from_the_steps_around_it(folder
     model.set_attributes(config=dataclasses.replace(model.config, max_positions=301))
     report = judge(model, recording)
     assert report.first_fault.place.startswith("layer 0, attention (attention itself), token ")
-    assert [error > 2**-4 for error in report.first_fault.steps.values()] == [False, False, True, False]
+    assert [error > 2**-4 for error in report.first_fault.steps.values()] == [False, False, True, False, False]
 
 
 def test_a_dump_gives_the_same_report_without_pytorch(folder, recording, tmp_path, monkeypatch):
@@ -132,6 +135,8 @@ def test_a_partial_dump_from_another_engine_bounds_the_fault(folder, recording, 
         ({"layers.0.q": np.zeros((4, 3, 32), np.float32)}, {}, r"layers.0.q is float32\[4, 3, 32\].*\[3, 4, 32\]"),
         ({"layers.0.inputs": np.zeros((3, 64), np.float32)}, {}, "layers.0.inputs is unknown; layer 0 may have input"),
         ({"layers.2.input": np.zeros((3, 64), np.float32)}, {}, "with N below 2"),
+        ({"layers.01.input": np.zeros((3, 64), np.float32)}, {}, "layers.01.input is not tokens, logits or"),
+        ({"tokens": np.array([1, 2**32 + 1])}, {}, "tokens holds the id 4294967297"),
         ({"tokens": np.array([1, 256])}, {}, "id 256"),
         ({}, {"format_version": "2"}, "format_version is 2"),
     ],
@@ -211,6 +216,15 @@ def test_each_side_holds_one_layer_and_transformers_gives_what_it_does_whole(tmp
     assert compare(folder, tokens, record=tmp_path / "dump").passed
     assert held[:3] == [0, 0, 0] and len(held) == 8 and max(held[3:]) == held[3]
     np.testing.assert_allclose(load_file(tmp_path / "dump")["logits"], torch_logits(folder, tokens), atol=1e-5)
+
+
+def test_an_overridden_model_is_compared_with_its_own_weights(tmp_path):
+    model = load_model(write_llama(tmp_path, family="Qwen3"))
+    override(model.layers[0].attention, lambda y: y)
+    report = compare(model, [5, 6, 7])
+    assert report.passed and "attention that is overridden (layers.0.q_proj; " in str(report)
+    override(model.layers[0].mlp, lambda y: 2 * y)
+    assert compare(model, [5, 6, 7]).first_fault.place == "layer 0, mlp, token 0"
 
 
 def test_a_loaded_qwen_passes_against_its_own_export(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from msa_jax import Transformer
+from msa_jax import LLM, Transformer
 from msa_jax.parity import compare
 from tests.helpers.engines import CONFIG, randomized
 
@@ -35,7 +35,7 @@ def run(tmp_path_factory):
         request, position = spans.rows(len(q))
         is_draft = (position > (spans.kv_lens - spans.q_lens)[request])[:, None, None]
         out = when("drafted rows repeat the row before", jnp.where(is_draft, jnp.roll(out, 1, axis=0), out), out)
-        return when("sparse attention is zero", 0, out)
+        return when("sparse attention is zero", 0, when("sparse attention is NaN", jnp.nan, out))
 
     def faulty_dense(q, cache, spans, **options):
         if is_decode(spans):
@@ -84,6 +84,22 @@ def test_sound_decoding_passes(run):
 def test_a_fault_in_decoding_alone_is_found_in_its_place(run, fault, place):
     report = run(fault)
     assert f"First fault: {place}, token " in str(report)
+
+
+def test_a_request_that_fails_is_a_fault(run):
+    with pytest.warns(RuntimeWarning, match="requests failed"):
+        report = run("sparse attention is NaN")
+    assert "First fault: decode, engine, token " in str(report) and "are not finite" in str(report)
+
+
+def test_a_token_that_is_not_the_likeliest_is_a_fault(run, monkeypatch):
+    def generate(*arguments, generate=LLM.generate, **options):
+        completions = generate(*arguments, **options)
+        completions[1].token_ids[-1] ^= 1
+        return completions
+
+    monkeypatch.setattr(LLM, "generate", generate)
+    assert run().first_fault.phase == "decode"
 
 
 def test_more_tokens_than_the_prompt_has_are_refused():

@@ -34,3 +34,13 @@ def test_row_errors_are_relative_and_count_nan_as_infinite():
 
 def test_overlap():
     assert overlap(np.array([[0, 1], [2, 3]]), np.array([[1, 0], [3, 1]])) == 0.75
+
+
+def test_a_reference_row_that_is_not_finite_fails_alone():
+    theirs = np.array([[3.0, 4.0], [np.nan, 0.0], [np.inf, 0.0]])
+    np.testing.assert_array_equal(row_errors(theirs, theirs), [0, np.inf, np.inf])
+
+
+def test_equal_choices_from_scores_that_are_nan_are_a_fault():
+    differs, gaps = choice_gaps(np.array([[0, 1]]), np.array([[0, 1]]), np.array([[1.0, 2.0, np.nan]]))
+    assert (differs[0], gaps[0]) == (True, np.inf)

@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from msa_jax import load_model
-from msa_jax.parity import compare
+from msa_jax.parity import compare, comparison
 from tests.helpers.images import photo
 
 IMAGE = photo(150, 90)
@@ -18,7 +19,7 @@ def test_the_command_checks_the_tower_and_a_prompt_that_opens_with_the_image(che
     assert status == 0, output + errors
     report = json.loads((tmp_path / "report").read_text())
     parts = [check["part"] for check in report["checks"]]
-    assert parts[:5] == ["patch embedding", "tower layer 0", "tower layer 1", "merger", "embedding"]
+    assert parts[:6] == ["patch embedding", "tower layer 0", "tower layer 1", "merger", "whole tower", "embedding"]
     assert report["num_tokens"] == 5 * 3 + 20 and report["max_logit_difference"] < 1e-4
 
 
@@ -27,8 +28,13 @@ def test_a_fault_in_the_tower_shows_in_its_own_layer_alone(checkpoint):
     bias = model.vision.layers.attention.q_proj.bias
     bias.set_value(bias[...].at[1].set(0))
     report = compare(model, 20, image=IMAGE, reference=checkpoint)
-    assert [check.part for check in report.checks if check.faults] == ["tower layer 1"]
+    assert [check.part for check in report.checks if check.faults] == ["tower layer 1", "whole tower"]
     assert report.max_logit_difference > 1e-2
+
+
+def test_a_fault_between_the_towers_parts_fails(checkpoint, monkeypatch):
+    monkeypatch.setattr(comparison, "encode", lambda *arguments, encode=comparison.encode: encode(*arguments) * np.nan)
+    assert compare(checkpoint, 20, num_layers=1, image=IMAGE).first_fault.part == "whole tower"
 
 
 def test_what_cannot_take_an_image_is_refused(checkpoint, tmp_path):
