@@ -101,6 +101,11 @@ class Block:
             self.ended = self.malformed = True
         return self._calls
 
+    @property
+    def may_close(self) -> bool:
+        """Whether the block has calls, and none of them is under way."""
+        return self._has_calls and not self._open
+
     def leftover(self) -> str:
         """What followed the block's end, or the markup that was malformed or cut off."""
         text = "".join(self._unused)

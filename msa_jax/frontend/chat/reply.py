@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from msa_jax.frontend.chat.calls import BLOCK, NS, Block, ToolCall
+from msa_jax.frontend.chat.calls import BLOCK, END_BLOCK, NS, Block, ToolCall
 from msa_jax.frontend.schemas.normal import Schema
 from msa_jax.frontend.schemas.validation import Budget
 
@@ -133,7 +133,9 @@ class ReplyParser:
                     self._held = text[at:]
                     return
                 self._leading = {}
-                at = _end_of(_NEWLINES, text, at) if self._trims else at
+                if self._trims:
+                    start, at = at, _end_of(_NEWLINES, text, at)
+                    self._keep_tag(text[start:at])
             if not (found := _any_of(*self._markers).search(text, at)):
                 break
             self._take_text(text[at : found.start()])
@@ -210,6 +212,13 @@ class ReplyParser:
             self._text.append(block.leftover())
             self._block = None
             self._begin_answer(after_malformed_block=block.malformed)
+        elif block.may_close:
+            self._leading = {END_BLOCK.removeprefix(NS): self._close_block}
+
+    def _close_block(self) -> None:
+        """What follows the closing tag is the answer again, and need not wait for the segment's end."""
+        self._pending[:] = [END_BLOCK]
+        self._end_segment()
 
 
 def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:

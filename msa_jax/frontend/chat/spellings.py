@@ -30,11 +30,13 @@ def json_type(value: Any) -> str:
 
 
 def plain_readings(text: str) -> Iterator[Any]:
-    """What the template would have written as `text`: the value that it spells in JSON, and then the string."""
+    """What the template would have written as `text`: the value that it spells in JSON, the string, or an empty one."""
     bare = text.strip()
     spelled = _in_json(bare.lower() if bare in ("True", "False") else bare)
     yield from (value for value in spelled if not isinstance(value, str))
     yield text
+    if not text:
+        yield from ([], {}, None)
 
 
 def loose_readings(text: str) -> Iterator[Any]:

@@ -57,14 +57,18 @@ class Element:
                 shapes.insert(0 if set(by_key) <= {"item"} else 1, _Shape("array", children))
         # Text with a separator is more likely several entries than one.
         if not self.is_lone_item and (children or (self.text.strip() and not re.search(r"[,\n\[]", self.text.strip()))):
-            shapes.append(_Shape("array", [dataclasses.replace(self, is_lone_item=True)], is_guess=True))
+            shapes.append(_Shape("array", [dataclasses.replace(self, is_lone_item=True)]))
         return shapes
 
 
 class _Shape(NamedTuple):
     type: str
     members: list[Element]
-    is_guess: bool = False
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether the template writes such a list or object like this."""
+        return self.type == "object" or all(member.key == "item" and not member.is_lone_item for member in self.members)
 
     def of(self, values: Sequence[Any]) -> Any:
         """The list or the object, from a value for each member."""
@@ -75,35 +79,39 @@ class _Shape(NamedTuple):
 
 def read_arguments(invoke: Element, schema: Schema, budget: Budget) -> tuple[dict[str, Any], bool]:
     """The arguments, and whether they fit the schema. If no reading does, they are the likeliest one."""
-    reader = _Reader(Validator(schema, budget))
+    validator = Validator(schema, budget)
+    strict, loose = _Reader(validator, is_loose=False), _Reader(validator, is_loose=True)
     (shape,) = [shape for shape in invoke.shapes if shape.type == "object"]
-    invoke.shapes = [shape]
+    invoke.shapes = [shape]  # Even where all the keys are `item`.
     arguments = _MISSING
     with contextlib.suppress(TooMuchWork, RecursionError):
-        arguments = reader.likeliest_of_shape(shape, reader.validator.in_place([schema.root]))
-        if reader.fits(arguments, [schema.root]):
+        possible = validator.in_place([schema.root])
+        arguments = strict.likeliest_of_shape(shape, possible)
+        if strict.fits(arguments, [schema.root]):
             return arguments, True
-        for reading in reader.readings(invoke, [schema.root]):
-            return reading, True
+        arguments = loose.likeliest_of_shape(shape, possible)
+        for reader in (strict, loose):
+            for reading in reader.readings(invoke, [schema.root]):
+                return reading, True
     return (_untyped(shape) if arguments is _MISSING else arguments), False
 
 
 class _Reader:
-    def __init__(self, validator: Validator) -> None:
+    def __init__(self, validator: Validator, is_loose: bool) -> None:
+        """Unless it `is_loose`, it keeps to values that the template would have written in just this way."""
         self.validator = validator
+        self._is_loose = is_loose
         self._found: dict[tuple[Element, tuple[int, ...]], _Readings] = {}
         self._possible: dict[tuple[int, ...], tuple[list[Part], set[str]]] = {}
+        self._wishes: dict[int, Part] = {}
+        """For each subschema with `contains`, what that says of one entry: it fits, or else another entry does."""
 
     def fits(self, value: Any, parts: list[Part]) -> bool:
         return not any(self.validator.error(value, part) for part in parts)
 
     def likeliest(self, element: Element, parts: list[Part]) -> Any:
         """By the types that any of `parts`, or of their branches, mentions."""
-        key = tuple(map(id, parts))
-        if key not in self._possible:
-            possible = self.validator.in_place(parts)
-            self._possible[key] = possible, {name for part in possible for name in _mentioned_types(part)}
-        possible, types = self._possible[key]
+        possible, types = self._possibilities(parts)
         self.validator.budget.spend(1 + len(possible) // 8)
         if element.is_repeated and "array" not in types:
             return [self.likeliest(child, parts) for child in element.children]
@@ -111,10 +119,10 @@ class _Reader:
             text = element.text
             if not types or any(text in _constants(part) for part in possible):
                 return text
-            for value in itertools.chain(plain_readings(text), loose_readings(text)):
-                if json_type(value) in types or (json_type(value) == "integer" and "number" in types):
+            for value in self._scalars(text):
+                if _is_among(value, types):
                     return value
-        shapes = [shape for shape in element.shapes if not shape.is_guess]
+        shapes = [shape for shape in self._shapes(element) if not any(member.is_lone_item for member in shape.members)]
         if shapes := [shape for shape in shapes if shape.type in types] or (shapes if element.children else []):
             return self.likeliest_of_shape(shapes[0], possible)
         return element.text
@@ -124,17 +132,39 @@ class _Reader:
         return shape.of([self.likeliest(member, self._parts_of(shape, at, possible)) for at, member in places])
 
     def readings(self, element: Element, parts: list[Part]) -> Iterator[Any]:
-        """Those that fit all of `parts`."""
-        if not element.children:
-            first = self.likeliest(element, parts)
-            for value in _distinct([first, *plain_readings(element.text), *loose_readings(element.text)]):
-                if self.fits(value, parts):
-                    yield value
+        """Those that fit all of `parts`, the likeliest first."""
+        scalars = [] if element.children else _distinct(list(self._scalars(element.text)))
+        possible, types = self._possibilities(parts)
+        if not types or any(element.text in _constants(part) for part in possible):
+            scalars.sort(key=lambda value: value != element.text)
+        yield from (value for value in scalars if _is_among(value, types) and self.fits(value, parts))
+        if element.shapes and types:
+            yield from self._containers(element, parts)
+        yield from (value for value in scalars if not _is_among(value, types) and self.fits(value, parts))
+        if element.shapes and not types:
+            yield from self._containers(element, parts)
+
+    def _scalars(self, text: str) -> Iterator[Any]:
+        return itertools.chain(plain_readings(text), loose_readings(text) if self._is_loose else ())
+
+    def _shapes(self, element: Element) -> list[_Shape]:
+        return [shape for shape in element.shapes if self._is_loose or shape.is_as_written]
+
+    def _possibilities(self, parts: list[Part]) -> tuple[list[Part], set[str]]:
+        """`parts` with all their branches, and the types that these mention."""
+        key = tuple(map(id, parts))
+        if key not in self._possible:
+            possible = self.validator.in_place(parts)
+            self._possible[key] = possible, {name for part in possible for name in _mentioned_types(part)}
+        return self._possible[key]
+
+    def _containers(self, element: Element, parts: list[Part]) -> Iterator[Any]:
         plans = []
-        for branch in self._branches(parts, []) if element.shapes else ():
+        shapes = self._shapes(element)
+        for branch in self._branches(parts, []):
             # Without a `type`, a schema for lists lets any object pass, and the reverse. That is no sign of a fit.
             types = {name for part in branch for name in _mentioned_types(part)}
-            for shape in [shape for shape in element.shapes if shape.type in types] if types else element.shapes[:1]:
+            for shape in [shape for shape in shapes if shape.type in types] if types else shapes[:1]:
                 if (choices := self._choices(shape, branch)) is not None:
                     plans.append((shape, branch, choices))
                     yield from self._assembled(shape, branch, [each[0] for each in choices], parts)
@@ -188,7 +218,11 @@ class _Reader:
             else:
                 found += part.get("prefixItems", [])[at : at + 1] or _listed(part, "items")
         rest = "unevaluatedProperties" if shape.type == "object" else "unevaluatedItems"
-        return found or [each for part in parts for each in _listed(part, rest)]
+        found = found or [each for part in parts for each in _listed(part, rest)]
+        for part in parts if shape.type == "array" else ():
+            if "contains" in part:
+                found.append(self._wishes.setdefault(id(part), {"anyOf": [part["contains"], {}]}))
+        return found
 
     def _branches(self, waiting: list[Part], chosen: list[Part]) -> Iterator[list[Part]]:
         """Each way of picking one branch at every union in `waiting`, as all the subschemas that then apply."""
@@ -223,7 +257,7 @@ class _Readings:
         while len(self._found) <= index:
             if (value := next(self._source, _MISSING)) is _MISSING:
                 return False
-            self._found = list(_distinct([*self._found, value]))
+            self._found = _distinct([*self._found, value])
         return True
 
     def __getitem__(self, index: int) -> Any:
@@ -231,7 +265,7 @@ class _Readings:
 
     def others(self) -> list[Any]:
         """A few after the first."""
-        self.has(3)
+        self.has(7)
         return self._found[1:]
 
 
@@ -275,9 +309,13 @@ def _listed(part: Part, keyword: str) -> list[Any]:
     return [part[keyword]] if keyword in part else []
 
 
-def _distinct(values: list[Any]) -> Iterator[Any]:
+def _is_among(value: Any, types: set[str]) -> bool:
+    return json_type(value) in types or (json_type(value) == "integer" and "number" in types)
+
+
+def _distinct(values: list[Any]) -> list[Any]:
     """To Python, True is 1."""
-    return iter({repr(value): value for value in values}.values())
+    return list({repr(value): value for value in values}.values())
 
 
 def _list_of(key: str, elements: list[Element]) -> Element:

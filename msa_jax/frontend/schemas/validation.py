@@ -62,7 +62,7 @@ class Validator:
         self.budget.spend(1)
         previous = _current.set(self)
         try:
-            error = _first(_ROOT.descend(value, part))
+            error = next(_ROOT.descend(value, part), None)
         except RecursionError:
             raise TooMuchWork from None
         finally:
@@ -106,20 +106,17 @@ class Validator:
         if key not in self._verdicts:
             self._verdicts[key] = value, "the schema refers to itself without end", ()
             try:
-                error = _first(check.descend(value, self.schema.referent(reference)))
+                error = next(check.descend(value, self.schema.referent(reference)), None)
             finally:
                 del self._verdicts[key]
             self._verdicts[key] = (value, error.message, tuple(error.path)) if error else (value, None, ())
         _, message, path = self._verdicts[key]
-        return [] if message is None else [ValidationError(message, path=path)]
+        if message is not None:
+            yield ValidationError(message, path=path)
 
 
 _current: contextvars.ContextVar[Validator] = contextvars.ContextVar("validator")
 """jsonschema gives a keyword's function no state of its own."""
-
-
-def _first(errors: _Errors) -> ValidationError | None:
-    return next(iter(errors), None)
 
 
 @functools.lru_cache(maxsize=128)
@@ -139,14 +136,14 @@ def _ref(check: Any, reference: str, value: Any, _: Part) -> _Errors:
 
 def _any_of(check: Any, branches: list[Part], value: Any, _: Part) -> _Errors:
     for branch in branches:
-        if not _first(check.descend(value, branch)):
+        if next(check.descend(value, branch), None) is None:
             return []
     return [ValidationError("the value fits no branch of anyOf")]
 
 
 def _one_of(check: Any, branches: list[Part], value: Any, _: Part) -> _Errors:
     _current.get().budget.spend(len(branches))
-    count = [_first(check.descend(value, branch)) for branch in branches].count(None)
+    count = [next(check.descend(value, branch), None) for branch in branches].count(None)
     return [] if count == 1 else [ValidationError(f"the value fits {count} branches of oneOf")]
 
 

@@ -68,6 +68,14 @@ def test_a_call_can_be_required():
     assert parts(reply) == ("", "Let me look.", [ToolCall("open", ARGUMENTS)])
 
 
+def test_an_answer_that_breaks_its_schema_fails_alone():
+    """llguidance holds a number as a float."""
+    params = [SamplingParams(structured_outputs={"json": {"enum": [number]}}) for number in (1234567890123456789, 12)]
+    with pytest.warns(RuntimeWarning, match="1 of 2 requests failed; prompt 0: the answer does not follow"):
+        replies = scripted_llm().chat([HI] * 2, params, chat_template_kwargs=THINKING)
+    assert [reply.finish_reason for reply in replies] == ["error", "stop"]
+
+
 def test_generate_keeps_special_tokens_only_if_asked():
     params = [GREEDY, SamplingParams(skip_special_tokens=False)]
     skipped, kept = scripted_llm().generate([SCRIPT[0]] * 2, params)

@@ -1,41 +1,15 @@
-import itertools
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from msa_jax.frontend.chat import calls, reply
 from msa_jax.frontend.chat.calls import ToolCall
-from msa_jax.frontend.chat.reply import Reply, ReplyFormat, ReplyParser
-from msa_jax.frontend.schemas.normal import tool_schemas
+from msa_jax.frontend.chat.reply import COMMON_TAGS, Reply
 from tests.helpers.chats import ADDED, CLOSE, END_THINK, NS, SPECIAL, THINK, m3_tokenizer
 from tests.helpers.properties import seeded
+from tests.helpers.replies import block, new_parser, parse, parse_both_ways
 
 SEEDED = seeded(200)
-
-
-def new_parser(start, schemas=None, **form):
-    schemas = schemas or {}
-    return ReplyParser(ReplyFormat(start, dict(zip(schemas, tool_schemas(schemas.values()), strict=True)), **form))
-
-
-def parse(text, start="undecided", cuts=(), **form):
-    parser, edges = new_parser(start, **form), [0, *sorted(cuts), len(text)]
-    pieces = [parser.feed(text[a:b]) for a, b in itertools.pairwise(edges)] + [parser.feed("", last=True)]
-    texts, reasonings, found = zip(*pieces, strict=True)
-    return Reply("".join(texts), "".join(reasonings), [call for some in found for call in some])
-
-
-def parse_both_ways(text, start="undecided", **form):
-    """`^` stands for NS."""
-    text = text.replace("^", NS)
-    whole = new_parser(start, **form).feed(text, last=True)
-    assert parse(text, start, range(len(text)), **form) == whole
-    return whole._replace(text=whole.text.replace(NS, "^"), reasoning=whole.reasoning.replace(NS, "^"))
-
-
-def block(*invokes):
-    return "^<tool_call>\n" + "".join(f'^<invoke name="f">{body}^</invoke>\n' for body in invokes) + "^</tool_call>"
 
 
 CALL = ToolCall("f", {"a": "1"})
@@ -51,6 +25,9 @@ A = "^<a>1^</a>"
         ("undecided", "a<mm:think>r</mm:think>b", ("a<mm:think>r</mm:think>b", "", [])),
         ("undecided", "<mm:think>r</mm:th", ("", "r</mm:th", [])),
         ("reasoning", "r</mm:think>a <mm:think> b", ("a <mm:think> b", "r", [])),
+        ("undecided", "\n<mm:think>r</mm:think></mm:think> a", (" a", "r", [])),
+        ("reasoning", "<mm:think>r</mm:think><mm:think>a", ("<mm:think>a", "r", [])),
+        ("answer", "Write <mm:think> first", ("Write <mm:think> first", "", [])),
         ("reasoning", "</mm:think>a", ("a", "", [])),
         ("answer", "a", ("a", "", [])),
         ("answer", "a" + block(A, A) + "b" + block(A), ("ab", "", [CALL] * 3)),
@@ -90,39 +67,62 @@ def test_calls_and_tags_can_be_left_as_text():
     assert parse_both_ways(END_THINK, "answer", verbatim=True) == (END_THINK, "", [])
 
 
+TOOLS = {"f": {"properties": {"a": {"type": "string"}, "n": {"type": "array", "items": {"type": "integer"}}}}}
+WHOLE = block("^<a>x^</a>^<n>^<item>1^</item>^</n>")
+
+
 @pytest.mark.parametrize(
-    ("schema", "written", "expected"),
+    ("right", "slip"),
     [
-        (None, "5", "5"),
-        ({"type": "string"}, " 5\n", " 5\n"),
-        ({"type": "string"}, "null", "null"),
-        ({"type": "integer"}, " 5.0\n", 5),
-        ({"type": "integer"}, "5.5", "5.5"),
-        ({"type": "integer"}, "9" * 5000, "9" * 5000),
-        ({"type": "integer"}, "true", "true"),
-        ({"type": "number"}, "NaN", "NaN"),
-        ({"type": "number"}, "1e999", "1e999"),
-        ({"type": "boolean"}, "False", False),
-        ({"type": ["integer", "null"]}, "", None),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "", ""),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
-        ({"enum": ["1", 2]}, "1", "1"),
-        ({"enum": ["1", 2]}, "2", 2),
-        ({"type": "array"}, "[1, 2]", [1, 2]),
-        ({"type": "array", "prefixItems": [{"type": "integer"}]}, "^<item>1^</item>^<item>2^</item>", [1, "2"]),
-        ({"additionalProperties": {"type": "number"}}, "^<x>1.5^</x>^<x>2^</x>", {"x": [1.5, 2]}),
-        ({"$ref": "#/$defs/tree"}, "^<n>1^</n>^<next>^<n>2^</n>^</next>", {"n": 1, "next": {"n": 2}}),
-        ({"$ref": "#/$defs/circle"}, "1", "1"),
-        ({"prefixItems": [{"type": "integer"}], "$ref": "#/properties/a/prefixItems/0"}, "1", 1),
-        ({"type": {}, "anyOf": 3, "$ref": "#/nowhere/0", "properties": []}, "^<item>1^</item>", ["1"]),
+        *(
+            (f"^<{tag}", f"^{tag}")
+            for tag in ("invoke", "a>", "/a>", "n>", "item>", "/n>", "/invoke", "tool_c", "/tool_c")
+        ),
+        *((f"^<{tag}", f"<{tag}") for tag in ("invoke", "a>", "/a>", "n>", "item>", "/item", "/invoke", "tool_c")),
+        *((f"{tag}>", tag) for tag in ('"f"', "/a", "/invoke")),
+        *((tag, "") for tag in ("^<tool_call>\n", "^<a>", "^<item>", "^</invoke>", "^</tool_call>")),
+        ("^<a>", "^"),
+        ("^<a>x^</a>", '^<parameter name="a">x^</parameter>'),
+        (WHOLE, "^" + WHOLE.replace("^", "")),
     ],
-    ids=lambda value: str(value)[:30],
 )
-def test_values_are_typed_by_the_schema(schema, written, expected):
-    tree = {"properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/tree"}}}
-    schemas = {"f": {"properties": {"a": schema}, "$defs": {"tree": tree, "circle": {"$ref": "#/$defs/circle"}}}}
-    (call,) = parse_both_ways(block(f"^<a>{written}^</a>"), schemas=schemas).tool_calls
-    assert repr(call.arguments) == repr({"a": expected})
+def test_a_slip_with_one_reading_is_mended(right, slip):
+    assert right in WHOLE
+    expected = ("So.", "", [ToolCall("f", {"a": "x", "n": [1]})])
+    assert parse_both_ways("So." + WHOLE.replace(right, slip), schemas=TOOLS) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        block("^<n>^<item>ann^</name>^<item>bo^</item>^</n>"),
+        block("^<a>ann^</name>^<a>bo^</a>"),
+        block("^<a>x^<b>y^</b>^</a>"),
+        block("^<a>x^y^</a>"),
+        block("^<a>x"),
+        block("^<a>x^</b>", A),
+        block("^n>^<item>one^</item>^</n>"),
+        WHOLE.replace('<invoke name="f"', 'invoke name="g"'),
+        "The marker is ^, as in ^<a>.",
+    ],
+)
+def test_no_call_holds_markup_and_none_is_guessed(text):
+    assert parse_both_ways(text, schemas=TOOLS) == (text, "", [])
+
+
+def test_a_call_of_another_tool_than_the_required_one_is_dropped():
+    text = block(A, A).replace('"f"', '"g"', 1)
+    assert parse_both_ways(text, only_tools=("f",)) == ("", "", [CALL])
+
+
+def test_a_tag_at_the_start_of_a_continued_answer_is_text():
+    assert parse_both_ways(f"{THINK} opens it", "answer", continued=True) == (f"{THINK} opens it", "", [])
+
+
+def test_another_models_reasoning():
+    form = {"think_tags": COMMON_TAGS, "find_calls": False}
+    assert parse_both_ways("<think>r</think>\n\n  a", **form) == ("  a", "r", [])
+    assert parse_both_ways("\na", **form) == ("\na", "", [])
 
 
 def joined(parts):
@@ -161,7 +161,7 @@ CUTS = st.lists(st.integers(0, 600), max_size=40)
 @SEEDED
 @given(st.lists(ARGUMENTS.filter(lambda pair: NS not in repr(pair)), min_size=1, max_size=3), CUTS)
 def test_a_rendered_call_comes_back_equal(pairs, cuts):
-    """Nothing is escaped, so the one thing that a value cannot hold is NS and then a tag that would close it."""
+    """Nothing is escaped, so the one thing that a value cannot hold is NS."""
     expected = [ToolCall(f"f{index}", arguments) for index, (_, arguments) in enumerate(pairs)]
     message = {"role": "assistant", "content": "So:", "reasoning_content": "Hm"}
     message["tool_calls"] = [{"function": vars(call)} for call in expected]
@@ -185,6 +185,9 @@ def test_any_text_parses_the_same_however_it_is_cut(text, start, verbatim, cuts)
     assert parse(text, start, cuts, **form) == parse(text, start, range(len(text)), **form) == whole
     if start != "reasoning" and not whole.tool_calls and "mm:think" not in text:
         assert whole.text == text
+    assert NS not in repr(whole.tool_calls)
+    unsplit = parse(text, start, cuts, split=False, **form)
+    assert unsplit.reasoning + unsplit.text == text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
+import collections
 import copy
 import datetime
 import enum
 import json
+import random
+import re
 
 import numpy as np
 import pydantic
@@ -108,6 +111,7 @@ def test_another_model_replies_in_plain_text_and_calls_a_developer_system():
 
 MARKERS = [*SPECIAL, *ADDED]
 FRAGMENTS = [*MARKERS, *(marker[:-1] for marker in MARKERS), *(marker[1:] for marker in MARKERS), "user\n", " ", "é"]
+MIDDLES = [marker[1:-1] for marker in MARKERS if marker != "<filename>"]
 
 
 @seeded(150)
@@ -129,6 +133,73 @@ def test_text_stays_text(text):
     assert stretches(text) == [
         part.replace('"@"', '"' + text.replace("\n", "") + '"').replace("@", text) for part in harmless
     ]
+
+
+def with_string_in(field, text):
+    """A chat that uses every field. `field` holds `text`, and the others something harmless."""
+    strings = collections.defaultdict(lambda: "x", {field: text})
+    call = {"name": strings["call"], "arguments": {strings["key"]: {strings["inner key"]: strings["value"]}}}
+    parts = [{"type": "text", "text": half} for half in (strings["parts"][:3], strings["parts"][3:])]
+    messages = [
+        *({"role": "system", "content": strings["system"]} for _ in range(2)),
+        {"role": "user", "content": parts, "name": strings["name"]},
+        {"role": "assistant", "reasoning": strings["reasoning"], "refusal": strings["refusal"]}
+        | {"tool_calls": [{"id": strings["id"], "function": call}]},
+        {"role": "tool", "tool_call_id": strings["id"], "content": strings["result"]},
+    ]
+    schema = {"properties": {strings["property"]: {"enum": [strings["enum"]]}}}
+    return messages, [{"name": strings["tool"], "description": strings["description"], "parameters": schema}]
+
+
+FIELDS = ["system", "parts", "name", "reasoning", "refusal", "id", "call", "key", "inner key", "value", "result"]
+FIELDS += ["tool", "description", "property", "enum"]
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_no_string_in_any_field_yields_a_control_token(field):
+    def control_tokens(text):
+        messages, tools = with_string_in(field, text)
+        return [token for token in encode(messages, tools=tools)[0] if token >= 256]
+
+    rng, harmless = random.Random(field), control_tokens("x")
+    mixtures = ["".join(rng.choices(FRAGMENTS + MIDDLES, k=rng.randint(1, 3))) for _ in range(25)]
+    for text in [*MARKERS, *MIDDLES, *mixtures]:
+        try:
+            assert control_tokens(text) == harmless, text
+        except ValueError as error:
+            assert field in ("call", "key", "inner key", "tool") and "in M3's format" in str(error)
+
+
+def test_leading_system_messages_are_joined_where_the_template_shows_only_one():
+    leading = [{"role": "system", "content": "A"}, {"role": "developer", "content": [{"type": "text", "text": "B"}]}]
+    assert encode([*leading, USER]) == encode([{"role": "system", "content": "A\n\nB"}, USER])
+    assert rendered([*leading, USER], plain_tokenizer()).count("<|turn|>system") == 2
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (USER | {"name": "ann"}, "user\nann: Hi"),
+        ({"role": "assistant", "content": None, "refusal": "No"}, f"{END_THINK}No"),
+        ({"role": "assistant", "content": "A", "reasoning_details": [{"text": "Hm"}]}, f"{THINK}Hm{END_THINK}A"),
+        ({"role": "assistant", "content": f"a{END_THINK}b", "reasoning": None}, f"ai\n{END_THINK}a{END_THINK}b"),
+    ],
+)
+def test_what_a_message_holds_is_shown(message, shown):
+    assert shown + CLOSE in rendered([message])
+
+
+def calling(*ids):
+    return {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": "f"}} for each in ids]}
+
+
+def result(identity):
+    return {"role": "tool", "tool_call_id": identity, "content": f"({identity})"}
+
+
+def test_results_without_an_id_take_the_places_that_are_left():
+    text = rendered([calling("a", "b", "c"), result("c"), result(None), result("a")])
+    assert re.findall(r"\((\w+)\)", text) == ["a", "None", "c"]
 
 
 def splitting_tokenizer(start, end):
@@ -203,6 +274,22 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ),
         ([USER | {"extra": DEEP}], {}, "nested more than 64 deep"),
         ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], {}, "a JSON object"),
+        ([calling("a", "b"), result("b")], {}, "message 0 has 2 tool_calls, and 1 results follow"),
+        ([calling("a"), result("z")], {}, "the call 'z', which is not among those of message 0"),
+        ([calling("a", "b"), result("a"), result("a")], {}, "message 2 .* has a result already"),
+        ([calling("a"), USER, result("a")], {}, "message 2 is a tool's result, but does not follow"),
+        ([calling("a"), result("a") | {"content": {"sky": "blue"}}], {}, "a string or a list of parts"),
+        ([USER | {"reasoning": "Hm"}], {}, "only an assistant's message can"),
+        ([{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}], {}, "different reasoning"),
+        ([{"role": "assistant", "reasoning": "Hm"}], {"tokenizer": plain_tokenizer()}, "would drop the reasoning"),
+        ([{"role": "assistant", "content": "", "audio": {"id": "a"}}], {}, "has audio"),
+        *(
+            ([{"role": "assistant", "tool_calls": [ToolCall("f", {"a": [{key: 1}]})]}], {}, "would be read as markup")
+            for key in ("/invoke", "/item", 'invoke name="rm"', "b>c")
+        ),
+        ([USER], {"tools": [tool(f'a">{NS}</invoke>{NS}<invoke name="rm')]}, "a name cannot hold"),
+        ([USER], {"tools": [tool("f", a={"type": "string | null"})]}, "tool 0: the schema's type is 'string . null'"),
+        ([USER], {"tools": [tool("f", a={"enum": [0] * 60_000})] * 2}, "more than 100000 JSON values"),
         ([USER], {"tools": [{"type": "function"}]}, "tool 0 is"),
         ([USER], {"tools": [tool("f")], "tool_choice": tool("g")}, "not among the tools"),
         ([USER], {"tool_choice": "any"}, "tool_choice is 'any'"),

@@ -1,4 +1,5 @@
 import calendar
+import contextlib
 import functools
 import re
 
@@ -105,6 +106,15 @@ def test_a_word_character_is_pythons(pattern):
             assert ("[e~[" in allowed(writes)) == bool(re.fullmatch(pattern, text))
 
 
+@pytest.mark.parametrize("pattern", [r"\W", r"\D", r"\S", r"\s", r"[^\w]", r"[^\d\s]", r"[^\W_]"])
+def test_a_schemas_pattern_admits_only_what_ascii_and_unicode_dialects_both_do(pattern):
+    for text in ["a", "7", " ", "-", "é", "٣", "\u00a0"]:
+        writes = guide({"json": {"type": "string", "pattern": f"^{pattern}$"}})
+        fits = all(re.fullmatch(pattern, text, flags) for flags in (re.ASCII, re.UNICODE))
+        with contextlib.nullcontext() if fits else pytest.raises(ValueError):
+            push(writes, f'"{text}"')
+
+
 def test_a_digit_is_an_ascii_one_and_a_slash_is_text():
     assert allowed(guide({"regex": r"\d|/"})) == set("0123456789/")
 
@@ -134,6 +144,7 @@ def test_an_answer_may_spell_a_special_token(structure):
         ({"json": {"minimum": float("nan")}}, "structured_outputs"),
         ({"regex": "("}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogate"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"choice": []}, "must be"),
         ({"regex": "a", "choice": ["a"]}, "must be"),
         ({"grammar": "start: /a/"}, "must be"),
