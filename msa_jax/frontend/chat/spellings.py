@@ -32,8 +32,11 @@ def json_type(value: Any) -> str:
 def plain_readings(text: str) -> Iterator[Any]:
     """What the template would have written as `text`: the value that it spells in JSON, the string, or an empty one."""
     bare = text.strip()
-    spelled = _in_json(bare.lower() if bare in ("True", "False") else bare)
-    yield from (value for value in spelled if not isinstance(value, str))
+    for value in _in_json(bare.lower() if bare in ("True", "False") else bare):
+        if not isinstance(value, str):
+            yield value
+        if isinstance(value, float):
+            yield from _numbers(bare)  # To a schema, 5.0 is an integer too.
     yield text
     if not text:
         yield from ([], {}, None)

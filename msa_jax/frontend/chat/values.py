@@ -103,6 +103,8 @@ class _Reader:
         self._is_loose = is_loose
         self._found: dict[tuple[Element, tuple[int, ...]], _Readings] = {}
         self._possible: dict[tuple[int, ...], tuple[list[Part], set[str]]] = {}
+        self._unions: dict[int, list[Part]] = {}
+        """The choices that each subschema leaves open, each as an `anyOf`."""
         self._wishes: dict[int, Part] = {}
         """For each subschema with `contains`, what that says of one entry: it fits, or else another entry does."""
 
@@ -122,7 +124,8 @@ class _Reader:
             for value in self._scalars(text):
                 if _is_among(value, types):
                     return value
-        shapes = [shape for shape in self._shapes(element) if not any(member.is_lone_item for member in shape.members)]
+        shapes = element.shapes if element.children else self._shapes(element)
+        shapes = [shape for shape in shapes if not any(member.is_lone_item for member in shape.members)]
         if shapes := [shape for shape in shapes if shape.type in types] or (shapes if element.children else []):
             return self.likeliest_of_shape(shapes[0], possible)
         return element.text
@@ -148,22 +151,29 @@ class _Reader:
         return itertools.chain(plain_readings(text), loose_readings(text) if self._is_loose else ())
 
     def _shapes(self, element: Element) -> list[_Shape]:
-        return [shape for shape in element.shapes if self._is_loose or shape.is_as_written]
+        if self._is_loose:
+            return element.shapes
+        return [] if element.text else [shape for shape in element.shapes if shape.is_as_written]
 
     def _possibilities(self, parts: list[Part]) -> tuple[list[Part], set[str]]:
         """`parts` with all their branches, and the types that these mention."""
         key = tuple(map(id, parts))
         if key not in self._possible:
             possible = self.validator.in_place(parts)
-            self._possible[key] = possible, {name for part in possible for name in _mentioned_types(part)}
+            self._possible[key] = possible, self._types(possible)
         return self._possible[key]
+
+    def _types(self, parts: list[Part]) -> set[str]:
+        names = [name for part in parts for name in _mentioned_types(part)]
+        self.validator.budget.spend(len(names) // 64)
+        return set(names)
 
     def _containers(self, element: Element, parts: list[Part]) -> Iterator[Any]:
         plans = []
         shapes = self._shapes(element)
         for branch in self._branches(parts, []):
             # Without a `type`, a schema for lists lets any object pass, and the reverse. That is no sign of a fit.
-            types = {name for part in branch for name in _mentioned_types(part)}
+            types = self._types(branch)
             for shape in [shape for shape in shapes if shape.type in types] if types else shapes[:1]:
                 if (choices := self._choices(shape, branch)) is not None:
                     plans.append((shape, branch, choices))
@@ -239,7 +249,9 @@ class _Reader:
                 for branch in part["anyOf"]:
                     yield from self._branches([*waiting, branch], chosen)
                 return
-            waiting += [*part.get("allOf", ()), *({"anyOf": branches} for branches in _unions(part))]
+            if id(part) not in self._unions:
+                self._unions[id(part)] = [{"anyOf": branches} for branches in _unions(part)]
+            waiting += [*part.get("allOf", ()), *self._unions[id(part)]]
             waiting += [self.validator.schema.referent(part["$ref"])] if "$ref" in part else []
         yield chosen
 

@@ -58,6 +58,7 @@ def arguments(written, schema):
         ({"type": "array", "prefixItems": [INTEGER]}, "^<item>1^</item>^<item>2^</item>", [1, "2"]),
         ({"items": [STRING], "additionalItems": INTEGER}, "^<item>1^</item>^<item>2^</item>", ["1", 2]),
         ({"type": "array", "items": INTEGER}, "^<port>80^</port>^<port>443^</port>", [80, 443]),
+        ({"items": INTEGER}, "^<port>80^</port>", [80]),
         ({"type": "array", "items": INTEGER}, "80^</a>^<a>443", [80, 443]),
         ({"type": "array", "items": INTEGER}, "80", [80]),
         ({"type": "array", "items": STRING}, "a, b", "a, b"),
