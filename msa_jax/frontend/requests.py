@@ -84,6 +84,7 @@ class Frontend:
         requests = []
         form = dataclasses.replace(form, verbatim=bool(params.structured_outputs), split=isinstance(prompt, Chat))
         constraint = self._constraint(params, form)
+        answer_stop_ids = self._answer_stop_ids(params, form)
         for sample in range(params.n):
             request = Request(
                 tokens,
@@ -101,8 +102,9 @@ class Frontend:
             if needs_rules(params):
                 request.rules = Rules(params, request.stop_ids, self.config.vocab_size)
             self._forms[request] = form
-            if stream or params.stop or params.structured_outputs:
-                request.text = ReplyStream(self.codec, request, form, constraint)
+            request.stop_ids -= answer_stop_ids
+            if stream or params.stop or params.structured_outputs or answer_stop_ids:
+                request.text = ReplyStream(self.codec, request, form, constraint, answer_stop_ids)
             requests.append(request)
         return requests
 
@@ -187,6 +189,14 @@ class Frontend:
         ids, form, images = self.codec.encode_chat(chat, limit, why, takes_images=self._tower is not None)
         ids, placed = self._splicer.splice(ids, images, image_folder, limit, why, before_image) if images else (ids, [])
         return ids, form, [Embedded(start, vectors, vectors.key) for start, vectors in placed]
+
+    def _answer_stop_ids(self, params: SamplingParams, form: ReplyFormat) -> frozenset[int]:
+        """The caller's stop tokens that are mere text, which the reasoning may quote as it may a stop string."""
+        if not (form.think_tags and params.stop_token_ids):
+            return frozenset()
+        return frozenset(params.stop_token_ids).difference(
+            self.codec.tokenizer.added_tokens_decoder, self._eos_token_ids
+        )
 
     def _constraint(self, params: SamplingParams, form: ReplyFormat) -> "Constraint | None":
         if form.must_call and params.allowed_token_ids:

@@ -97,6 +97,13 @@ def test_a_stop_string_counts_in_the_answer_alone():
     assert reply_to(Chat(HI, TOOLS), f"So{CALL}\nmore", stop=["\n"]) == expected
 
 
+def test_a_stop_token_counts_in_the_answer_alone_unless_it_is_a_marker():
+    written = f"{THINK}a.b{END_THINK}c.d"
+    assert reply_to(Chat(HI), written, stop_token_ids=m3_tokenizer().encode(".")) == ("c.", "a.b", [], "stop")
+    for stops in ({"stop_token_ids": m3_tokenizer().encode(END_THINK)}, {"stop": END_THINK}):
+        assert reply_to(Chat(HI), written, **stops) == ("", "a.b", [], "stop")
+
+
 @pytest.mark.parametrize(("template", "closing"), [(None, END_THINK), (THINKS, "</think>")], ids=["M3", "other"])
 def test_a_thought_that_was_cut_off_goes_on(template, closing):
     chat = Chat([*HI, {"role": "assistant", "content": "", "reasoning": "So x"}], continue_final_message=True)
@@ -215,6 +222,14 @@ class Dog(pydantic.BaseModel):
 def test_pydantics_formats_and_tagged_unions(seed):
     pets = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
     assert pets.validate_json(steered(pets.json_schema(), seed).text).kind in ("cat", "dog")
+
+
+def test_a_schema_that_would_overflow_the_stack_is_refused():
+    deep = chain(1200, lambda following: {"items": following})
+    with pytest.raises(ValueError, match="structured_outputs: the schema is nested more than 256 deep"):
+        frontend().requests("Hi", SamplingParams(structured_outputs={"json": deep}))
+    with pytest.raises(ValueError, match="tool 0: the schema is nested more than 256 deep"):
+        frontend().requests(Chat(HI, [{"name": "f", "parameters": deep}]), SamplingParams())
 
 
 def test_the_deepest_schema_allowed_is_served():

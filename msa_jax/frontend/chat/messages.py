@@ -152,12 +152,11 @@ def _reasoning(name: str, spellings: list[Any]) -> str:
     """Clients send it under one key or several. MiniMax's own service gives a list of objects with a `text`."""
     texts = set()
     for given in filter(None, spellings):
-        parts = (
-            [part.get("text") if isinstance(part, dict) else None for part in given] if type(given) is list else [given]
-        )
-        if not all(isinstance(part, str) for part in parts):
+        if isinstance(given, list) and all(isinstance(part, dict) for part in given):
+            given = "".join(str(part.get("text") or "") for part in given)
+        if not isinstance(given, str):
             raise invalid(f"{name}'s reasoning", given, "a string")
-        texts.add("".join(parts))
+        texts.add(given)
     longest = max(texts, key=len, default="")
     if any(text not in longest for text in texts):
         raise ValueError(f"{name} has different reasoning under two keys")

@@ -114,6 +114,11 @@ class ReplyParser:
             taken.clear()
         return reply
 
+    @property
+    def is_in_answer(self) -> bool:
+        """Whether the text so far ends outside the reasoning and outside a block of calls."""
+        return self._take_text == self._text.append
+
     def expect_text(self) -> None:
         """Says that what comes next opens no reasoning and no call, whatever it spells."""
         if not self._held:

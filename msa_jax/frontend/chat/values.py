@@ -220,7 +220,7 @@ class _Reader:
     def _parts_of(self, shape: _Shape, at: int, parts: list[Part]) -> list[Part]:
         """What `parts` say of the member at one place."""
         self.validator.budget.spend(1 + len(parts) // 8)
-        found = []
+        found: list[Part] = []
         for part in parts:
             if shape.type == "object":
                 named = self.validator.parts_for_key(part, shape.members[at].key)
