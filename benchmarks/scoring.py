@@ -28,8 +28,7 @@ from msa_jax.weights.layers import EMBEDDING, HEAD, part_bytes, read_part
 def apart(folder: Path, prompt: np.ndarray, scratch: Path) -> dict[str, float]:
     scorer = Scorer(folder)
     checkpoint, config = scorer.checkpoint(), scorer.config
-    request = scorer.frontend.scoring_request(prompt)
-    passes = Passes(checkpoint, [request], scorer.sizes, scorer.kv_dtype, "auto", False, scratch)
+    passes = Passes(checkpoint, [scorer.encode(prompt)], scorer.sizes, scorer.kv_dtype, "auto", False, scratch)
     kinds = list(zip(config.sparse_layers, config.moe_layers, strict=True))
     counts = {EMBEDDING: 1, **collections.Counter(map(kinds.index, kinds)), HEAD: 1}
     print(f"{min(passes.resident, len(passes.chunks))} of {len(passes.chunks)} chunks stay on the device", flush=True)

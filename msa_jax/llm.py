@@ -30,7 +30,8 @@ from msa_jax.engine.loop import Engine
 from msa_jax.frontend.chat.template import Chat
 from msa_jax.frontend.codec import Codec, Prompt, as_prompts
 from msa_jax.frontend.completion import Completion
-from msa_jax.frontend.requests import Frontend, naming_prompt
+from msa_jax.frontend.prompts import naming_prompt
+from msa_jax.frontend.requests import Frontend
 from msa_jax.model import Transformer
 from msa_jax.model.choices import Forced
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype

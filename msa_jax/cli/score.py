@@ -15,9 +15,9 @@ from msa_jax.cli.job import say
 from msa_jax.cli.options import EngineOptions, parse_mesh, with_engine_options
 
 if TYPE_CHECKING:
-    from msa_jax.engine.host.request import Request
-    from msa_jax.frontend.requests import Frontend
+    from msa_jax.frontend.prompts import EncodedPrompt
     from msa_jax.research import Scored
+    from msa_jax.research.scoring.run import Scorer
 
 _USED_OPTIONS = ("dtype", "index_dtype", "kv_dtype", "backend", "vision", "max_len", "max_batch", "chunk_size")
 """The others are about generating, and change no score."""
@@ -66,9 +66,9 @@ def score(
             inputs.survey(input_path)
             files.check_nulls(input_path)
         scorer = Scorer(pin(model, engine.revision), **{name: getattr(engine, name) for name in _USED_OPTIONS})
-        headings, requests = zip(*_requests(prompt or [], input_path, scorer.frontend), strict=True)
+        headings, prompts = zip(*_encoded(prompt or [], input_path, scorer), strict=True)
         on_layer = _progress(scorer.config.num_layers)
-        results = stack.enter_context(scorer.scoring(requests, capture is not None, folder, on_layer))
+        results = stack.enter_context(scorer.scoring(prompts, capture is not None, folder, on_layer))
         records = [heading | _as_record(scored) for heading, scored in zip(headings, results, strict=True)]
         if capture is not None:
             _write_dumps(capture, {f"{h['line']}.safetensors": x for h, x in zip(headings, results, strict=True)})
@@ -82,23 +82,23 @@ def score(
         raise typer.Exit(1)
 
 
-def _requests(texts: list[str], path: Path | None, frontend: "Frontend") -> Iterator[tuple[dict[str, Any], "Request"]]:
+def _encoded(texts: list[str], path: Path | None, scorer: "Scorer") -> Iterator[tuple[dict[str, Any], "EncodedPrompt"]]:
     """Each with the start of its record. One bad line refuses all, since a second run would read the model again."""
-    from msa_jax.frontend.requests import naming_prompt
+    from msa_jax.frontend.prompts import naming_prompt
     from msa_jax.serving.jobs.files import read_lines
     from msa_jax.serving.jobs.lines import OwnLine
     from msa_jax.serving.openai.objects import parse_object
 
     for number, text in enumerate(texts, start=1):
         with naming_prompt(number):
-            yield {"id": number, "line": number}, frontend.scoring_request(text)
+            yield {"id": number, "line": number}, scorer.encode(text)
     if path is None:
         return
     for number, data in read_lines(path):
         line = OwnLine(number)
         with naming(f"--input {path}, line {number}"):
-            request = frontend.scoring_request(line.read_prompt(parse_object("the line", data)), path.parent)
-        yield line.heading, request
+            prompt = scorer.encode(line.read_prompt(parse_object("the line", data)), path.parent)
+        yield line.heading, prompt
 
 
 def _progress(num_layers: int) -> Callable[[int], None]:

@@ -1,6 +1,5 @@
 """Between a user and the engine: prompts become requests, and requests become completions."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from msa_jax.checks import naming
 from msa_jax.config import ModelConfig
 from msa_jax.engine.host.params import SamplingParams, checkpoint_params
-from msa_jax.engine.host.request import Embedded, Request
+from msa_jax.engine.host.request import Request
 from msa_jax.engine.host.tape import Tape
 from msa_jax.frontend.chat.reply import PLAIN, Reply, ReplyFormat
 from msa_jax.frontend.chat.template import Chat
-from msa_jax.frontend.codec import Codec, Prompt, is_chat
+from msa_jax.frontend.codec import Codec, Prompt
 from msa_jax.frontend.completion import Completion
 from msa_jax.frontend.penalties import Rules, needs_rules
+from msa_jax.frontend.prompts import PromptEncoder
 from msa_jax.frontend.replies import ReplyStream
 from msa_jax.model.choices import Choices, Forced, from_table, to_table
 from msa_jax.model.forcing import by_sequence
@@ -30,7 +29,7 @@ from msa_jax.vision.tower import VisionTower
 
 if TYPE_CHECKING:
     from msa_jax.frontend.grammar.guides import Constraint, Grammars
-    from msa_jax.vision.splicing import BeforeImage, Splicer
+    from msa_jax.vision.splicing import BeforeImage
 
 
 class Frontend:
@@ -49,8 +48,7 @@ class Frontend:
     ) -> None:
         """`limit` names the setting that `max_len` comes from. Fresh seeds follow from `entropy`."""
         self.config, self.codec, self.max_len = config, codec, max_len
-        self._limit = limit
-        self._tower = tower
+        self._encoder = PromptEncoder(codec, max_len, limit, tower)
         self._prefix_caching = prefix_caching
         self._generation_config = generation_config
         self._seeds = random.Random(entropy)
@@ -77,7 +75,9 @@ class Frontend:
         The paths of images start from `image_folder`. Without one, no file is read.
         """
         self._check(params)
-        tokens, form, embedded = self._encode(prompt, score_only, image_folder, before_image)
+        tokens, form, embedded = self._encoder.encode(
+            prompt, score_only=score_only, image_folder=image_folder, before_image=before_image
+        )
         if params.seed is None and params.temperature:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(64))
         namespace = self._namespace()
@@ -116,15 +116,8 @@ class Frontend:
             raise ValueError("structured output, and log-probabilities in OpenAI's format, need a fast tokenizer")
         return Grammars(self.codec.tokenizer, self.config.vocab_size, self._eos_token_ids)
 
-    @functools.cached_property
-    def _splicer(self) -> "Splicer":
-        from msa_jax.vision.splicing import Splicer  # Text does without Pillow.
-
-        assert self._tower is not None
-        return Splicer(self._tower, self.codec.tokenizer)
-
     def scoring_request(self, prompt: Prompt, image_folder: Path | None = None) -> Request:
-        tokens, _, embedded = self._encode(prompt, True, image_folder)
+        tokens, _, embedded = self._encoder.encode(prompt, score_only=True, image_folder=image_folder)
         return Request(
             tokens, SamplingParams(), max_tokens=0, prompt_logprobs=0, namespace=self._namespace(), embedded=embedded
         )
@@ -171,24 +164,6 @@ class Frontend:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if (token := max(getattr(params, name) or [0])) >= self.config.vocab_size:
                 raise ValueError(f"{name} holds {token}; ids are integers from 0 to {self.config.vocab_size - 1}")
-
-    def _encode(
-        self,
-        prompt: Prompt | Chat,
-        score_only: bool,
-        image_folder: Path | None,
-        before_image: "BeforeImage | None" = None,
-    ) -> tuple[Sequence[int], ReplyFormat, list[Embedded]]:
-        if score_only:
-            limit, why = self.max_len, f"set by {self._limit}"
-        else:
-            limit, why = self.max_len - 1, f"as {self._limit} must hold a new token too"
-        if not (isinstance(prompt, Chat) or is_chat(prompt)):
-            return self.codec.encode(prompt, limit, why), PLAIN, []
-        chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
-        ids, form, images = self.codec.encode_chat(chat, limit, why, takes_images=self._tower is not None)
-        ids, placed = self._splicer.splice(ids, images, image_folder, limit, why, before_image) if images else (ids, [])
-        return ids, form, [Embedded(start, vectors, vectors.key) for start, vectors in placed]
 
     def _answer_stop_ids(self, params: SamplingParams, form: ReplyFormat) -> frozenset[int]:
         """The caller's stop tokens that are mere text, which the reasoning may quote as it may a stop string."""
@@ -250,7 +225,3 @@ def _prompt_scores(request: Request) -> dict[str, Any]:
         "prompt_top_logprobs": [dict(itertools.islice(top.items(), count)) for top in tops],
         "prompt_is_greedy": [token == next(iter(top)) for token, top in zip(request.tokens[1:], tops, strict=False)],
     }
-
-
-def naming_prompt(index: int) -> contextlib.AbstractContextManager[None]:
-    return naming(f"prompt {index}")

@@ -16,7 +16,7 @@ from msa_jax.engine.device.budget import gib
 from msa_jax.engine.device.memory import free_bytes, workspace_bytes
 from msa_jax.engine.device.sampling import token_logprob
 from msa_jax.engine.host.buckets import Sizes
-from msa_jax.engine.host.request import Request
+from msa_jax.frontend.prompts import EncodedPrompt
 from msa_jax.model.choices import Choices, token_shapes
 from msa_jax.model.layer import DecoderLayer
 from msa_jax.model.vocabulary import Embedding
@@ -58,7 +58,7 @@ class Passes:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        requests: Sequence[Request],
+        prompts: Sequence[EncodedPrompt],
         sizes: Sizes,
         kv_dtype: DTypeLike,
         backend: pk.Backend,
@@ -67,14 +67,14 @@ class Passes:
     ) -> None:
         self.model, self.config = checkpoint.model, checkpoint.model.config
         self.kv_dtype, self.backend, self.capture, self.folder = kv_dtype, backend, capture, folder
-        lengths = [len(request.tokens) for request in requests]
+        lengths = [len(prompt.tokens) for prompt in prompts]
         self.chunks = Chunks(lengths, sizes)
-        self.tokens = np.concatenate([request.tokens for request in requests])
+        self.tokens = np.concatenate([prompt.tokens for prompt in prompts])
         starts = np.cumsum([0, *lengths]).tolist()
         self.images = [
             image._replace(start=start + image.start)
-            for start, request in zip(starts, requests, strict=False)
-            for image in request.embedded
+            for start, prompt in zip(starts, prompts, strict=False)
+            for image in prompt.embedded
         ]
         self.shape = self.chunks.sizes.chunk_size, self.config.hidden_size
         self.resident = self._room(checkpoint) // (math.prod(self.shape) * self.model.dtype.itemsize)

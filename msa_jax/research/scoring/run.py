@@ -19,9 +19,8 @@ import pallas_kernels as pk
 from msa_jax.checks import checked_bool, checked_choice, invalid
 from msa_jax.engine.device.compiling import use_compile_cache
 from msa_jax.engine.host.buckets import checked_sizes
-from msa_jax.engine.host.request import Request
 from msa_jax.frontend.codec import Codec, Prompt, as_prompts
-from msa_jax.frontend.requests import Frontend, naming_prompt
+from msa_jax.frontend.prompts import EncodedPrompt, PromptEncoder, naming_prompt
 from msa_jax.model.choices import Choices
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
 from msa_jax.progress import progress_bar
@@ -87,17 +86,17 @@ def score_by_layers(
         chunk_size=chunk_size,
         tokenizer=tokenizer,
     )
-    requests = []
+    encoded = []
     for index, prompt in enumerate(prompts):
         with naming_prompt(index):
-            requests.append(scorer.frontend.scoring_request(prompt, image_folder=Path()))
+            encoded.append(scorer.encode(prompt, image_folder=Path()))
     bar = progress_bar(shown=checked_bool("progress", progress), total=scorer.config.num_layers, unit=" layers")
-    with bar, scorer.scoring(requests, capture, folder, lambda done: bar.update(done - bar.n)) as results:
+    with bar, scorer.scoring(encoded, capture, folder, lambda done: bar.update(done - bar.n)) as results:
         return results
 
 
 class Scorer:
-    """`score_by_layers` in two steps, so that `msa score` can make the requests and write the results itself."""
+    """`score_by_layers` in two steps, so that `msa score` can encode the prompts and write the results itself."""
 
     def __init__(
         self,
@@ -126,11 +125,15 @@ class Scorer:
         self.checkpoint = functools.cache(lambda: Checkpoint(source, dtype, index_dtype, vision=vision))
         use_compile_cache()
         tower = read_part(self.checkpoint(), TOWER) if vision else None
-        self.frontend = Frontend(config, codec, self.sizes.max_len, f"max_len {self.sizes.max_len}", True, {}, 0, tower)
+        self._encoder = PromptEncoder(codec, self.sizes.max_len, f"max_len {self.sizes.max_len}", tower)
+
+    def encode(self, prompt: Prompt, image_folder: Path | None = None) -> EncodedPrompt:
+        """The paths of images start from `image_folder`. Without one, no file is read."""
+        return self._encoder.encode(prompt, score_only=True, image_folder=image_folder)
 
     @contextlib.contextmanager
     def scoring(
-        self, requests: Sequence[Request], capture: bool, folder: Source | None, on_layer: Callable[[int], object]
+        self, prompts: Sequence[EncodedPrompt], capture: bool, folder: Source | None, on_layer: Callable[[int], object]
     ) -> Iterator[list[Scored]]:
         """Yields the results. Until the block ends without an error, `folder` keeps what it takes to resume.
 
@@ -139,7 +142,7 @@ class Scorer:
         capture = checked_bool("capture", capture)
         if folder is not None and (not isinstance(folder, str | os.PathLike) or folder == ""):
             raise invalid("folder", folder, "a path")
-        if not requests:
+        if not prompts:
             yield []
             return
         with contextlib.ExitStack() as stack:
@@ -148,11 +151,11 @@ class Scorer:
             run = Run(path, "score", "run")
             if not run.layers:  # Nothing is saved, so this try may have other settings than the last.
                 run.forget()
-            passes = Passes(self.checkpoint(), requests, self.sizes, self.kv_dtype, self.backend, capture, run.work)
+            passes = Passes(self.checkpoint(), prompts, self.sizes, self.kv_dtype, self.backend, capture, run.work)
             model = passes.model
             run.require(
                 model=self.checkpoint().fingerprint,
-                input=_digest(requests),
+                input=_digest(prompts),
                 precision=repr([model.dtype.name, model.index_dtype.name, self.kv_dtype.name]),
                 capture=capture,
                 chunk_size=self.sizes.chunk_size,
@@ -164,7 +167,7 @@ class Scorer:
                 if not run.layers:
                     run.forget()
                 raise
-            yield _by_prompt(requests, logprobs, passes.choices() if capture else None)
+            yield _by_prompt(prompts, logprobs, passes.choices() if capture else None)
             run.forget()
 
     def _run(self, passes: Passes, run: Run, saves: bool, on_layer: Callable[[int], object]) -> np.ndarray:
@@ -187,18 +190,18 @@ class Scorer:
             return passes.logprobs(next(modules), stream)
 
 
-def _digest(requests: Sequence[Request]) -> str:
+def _digest(prompts: Sequence[EncodedPrompt]) -> str:
     digest = hashlib.sha256()
-    for request in requests:
-        digest.update(repr([len(request.tokens), [image.key for image in request.embedded]]).encode())
-        digest.update(request.tokens)
+    for prompt in prompts:
+        digest.update(repr([len(prompt.tokens), [image.key for image in prompt.embedded]]).encode())
+        digest.update(prompt.tokens)
     return digest.hexdigest()
 
 
-def _by_prompt(requests: Sequence[Request], logprobs: np.ndarray, choices: list[Choices] | None) -> list[Scored]:
+def _by_prompt(prompts: Sequence[EncodedPrompt], logprobs: np.ndarray, choices: list[Choices] | None) -> list[Scored]:
     results, end = [], 0
-    for request in requests:
-        start, end = end, end + len(request.tokens)
+    for prompt in prompts:
+        start, end = end, end + len(prompt.tokens)
         own = jax.tree.map(lambda ids, rows=slice(start, end): ids[rows], choices)
-        results.append(Scored(request.tokens.tolist(), logprobs[start : end - 1].tolist(), own))
+        results.append(Scored(prompt.tokens.tolist(), logprobs[start : end - 1].tolist(), own))
     return results

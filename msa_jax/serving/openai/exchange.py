@@ -14,7 +14,8 @@ from msa_jax.engine.host.request import Request
 from msa_jax.frontend.chat.calls import ToolCall
 from msa_jax.frontend.completion import Completion
 from msa_jax.frontend.detokenize import TextStream
-from msa_jax.frontend.requests import Frontend, naming_prompt
+from msa_jax.frontend.prompts import naming_prompt
+from msa_jax.frontend.requests import Frontend
 from msa_jax.serving.openai.bodies import Body
 from msa_jax.serving.openai.hints import read_by
 from msa_jax.serving.openai.logprobs import Scored, TextLogprobs, chat_logprobs, scored
