@@ -34,14 +34,15 @@ def with_name_in_content(message: Message) -> Message:
 def results_in_order_of_calls(messages: list[Message], needs_calls: bool) -> list[Message]:
     """Most templates show no ids, so that order alone pairs a result with its call.
 
-    Unless the template `needs_calls`, a result may also stand by itself.
+    Results may stand by themselves only in a chat without calls, and not if the template `needs_calls`.
     """
+    needs_calls = needs_calls or any("tool_calls" in message for message in messages)
     ordered: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         if are_results and ordered and "tool_calls" in ordered[-1]:
             run = _paired(len(ordered) - 1, ordered[-1]["tool_calls"], run)
-        elif are_results and (needs_calls or any("tool_calls" in message for message in ordered)):
+        elif are_results and needs_calls:
             raise ValueError(
                 f"message {len(ordered)} is a tool's result, but does not follow a message with tool_calls"
             )

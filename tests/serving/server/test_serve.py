@@ -24,6 +24,7 @@ from pydantic import BaseModel
 from msa_jax import SamplingParams, save_model
 from tests.helpers.chats import ARGUMENTS, READ, SIZES, THINKING, WORDS, m3_tokenizer, scripted_llm, scripted_model
 from tests.helpers.engines import prompt
+from tests.helpers.schemas import chain
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of plain completions.
 
@@ -121,6 +122,20 @@ def test_reasoning_and_calls_whole_and_streamed(client):
     message = whole.choices[0].message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "text"}
     valid(ChatCompletion, client.chat.completions.create(model="m", messages=[*HI, message, result]))
+
+
+def test_a_schema_that_cannot_be_served_fails_its_own_request(client):
+    def ask(schema, **options):
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        options |= {"max_tokens": 40, "extra_body": {"chat_template_kwargs": THINKING}}
+        return client.chat.completions.create(model="m", messages=HI, response_format=form, **options)
+
+    with pytest.raises(openai.BadRequestError, match="nested more than 256 deep"):
+        ask(chain(1200, lambda following: {"items": following}))
+    for stream in (False, True):
+        with pytest.raises(openai.APIError, match="the answer does not follow"):
+            list(ask({"enum": [1234567890123456789]}, stream=stream))
+    assert ask({"enum": [12]}).choices[0].message.content == "12"
 
 
 def test_a_response_format(client):
