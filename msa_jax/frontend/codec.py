@@ -86,7 +86,7 @@ class Codec:
         encoded = self._template.encode(
             chat,
             tokenize=lambda text: self._tokenize(text, limit, why, add_special_tokens=False),
-            check_size=lambda characters: self._check_size(characters, limit, why),
+            check_size=lambda characters, tokens: self._check_size(characters, limit, why, tokens),
             takes_images=takes_images,
         )
         return encoded._replace(ids=self.encode(encoded.ids, limit, why))
@@ -112,8 +112,10 @@ class Codec:
             self._check_slices(text, limit, why)
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
-    def _check_size(self, characters: int, limit: int, why: str) -> None:
-        """Refuses text that is far too long before any time is spent on it."""
+    def _check_size(self, characters: int, limit: int, why: str, at_least: int = 0) -> None:
+        """Refuses text that is far too long before any time is spent on it. It has `at_least` so many tokens."""
+        if at_least > limit:
+            raise PromptTooLong(f"it has {at_least} tokens or more; the limit is {limit}, {why}")
         if characters > limit and characters > limit * self._longest_token:
             raise PromptTooLong(f"it has {characters} characters; the limit is {limit} tokens, {why}")
 
@@ -123,8 +125,7 @@ class Codec:
         for start in range(0, len(text), _SLICE):
             ids = self.tokenizer(text[start : start + _SLICE], add_special_tokens=False, verbose=False)["input_ids"]
             at_least += len(ids) - self._longest_token  # A cut may break a token into its characters.
-            if at_least > limit:
-                raise PromptTooLong(f"it has {at_least} tokens or more; the limit is {limit}, {why}")
+            self._check_size(0, limit, why, at_least)
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -4,11 +4,11 @@ import dataclasses
 import enum
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from msa_jax.checks import checked_items, invalid
-from msa_jax.frontend.chat.content import checked_content, images_in, joined
+from msa_jax.frontend.chat.content import checked_content, images_in, joined, num_characters
 
 MAX_DEPTH = 64
 MAX_TOOL_VALUES = 100_000
@@ -53,15 +53,32 @@ def plain(
     return str(value)
 
 
-def checked_messages(messages: Any) -> list[Message]:
+def checked_messages(items: Sequence[Any]) -> list[Message]:
     """Each has a `Content` as `content`, any reasoning as `reasoning_content`, and dicts as its calls' arguments.
 
     `reasoning_content` is empty where the caller says that there was none, and missing where the caller says nothing.
     """
-    items = checked_items("messages", messages, "messages")
     if not items:
         raise ValueError("messages is empty; a chat needs at least 1")
     return [_message(f"message {index}", item) for index, item in enumerate(items)]
+
+
+def least_size(messages: list[Message], options: list[Any]) -> tuple[int, int]:
+    """The characters of a chat's strings, and a token for each message and each value of a call or an option."""
+    characters = sum(num_characters(each["content"]) + len(each.get("reasoning_content", "")) for each in messages)
+    tokens = len(messages)
+    waiting = [*options, *(call["function"] for each in messages for call in each.get("tool_calls", ()))]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            characters += sum(map(len, value))
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+        elif value is not None:
+            characters += len(value) if isinstance(value, str) else 1
+            tokens += 1
+    return characters, tokens
 
 
 def checked_tools(tools: Any) -> list[dict[str, Any]]:

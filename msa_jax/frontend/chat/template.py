@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from msa_jax.checks import checked_bool, checked_choice, invalid
+from msa_jax.checks import checked_bool, checked_choice, checked_items, invalid
 from msa_jax.frontend.chat.calls import NS, check_writable
-from msa_jax.frontend.chat.content import ImagePart, for_template, images_in, num_characters
+from msa_jax.frontend.chat.content import ImagePart, for_template, images_in
 from msa_jax.frontend.chat.control import ControlTokens
 from msa_jax.frontend.chat.history import (
     joined_instructions,
@@ -19,7 +19,7 @@ from msa_jax.frontend.chat.history import (
     results_in_order_of_calls,
     with_name_in_content,
 )
-from msa_jax.frontend.chat.messages import Message, allowed_tools, checked_messages, checked_tools, plain
+from msa_jax.frontend.chat.messages import Message, allowed_tools, checked_messages, checked_tools, least_size, plain
 from msa_jax.frontend.chat.reply import COMMON_TAGS, M3_TAGS, PLAIN, ReplyFormat, Start
 from msa_jax.frontend.schemas.normal import tool_schemas
 
@@ -72,17 +72,19 @@ class Template:
         self,
         chat: Chat,
         tokenize: Callable[[str], Sequence[int]],
-        check_size: Callable[[int], None],
+        check_size: Callable[[int, int], None],
         takes_images: bool,
     ) -> Encoded:
-        """`check_size` is first told how many characters the messages hold, and may refuse them."""
-        messages = [self._with_known_role(*pair) for pair in enumerate(checked_messages(chat.messages))]
-        check_size(sum(num_characters(message["content"]) for message in messages))
+        """`check_size` is told early how many characters and tokens the chat has at least, and may refuse it."""
+        given = checked_items("messages", chat.messages, "messages")
+        check_size(0, len(given))
+        messages = [self._with_known_role(*pair) for pair in enumerate(checked_messages(given))]
         if not takes_images and any(images_in(message["content"]) for message in messages):
             raise ValueError("it has an image, and no vision tower is loaded; give LLM vision=True, or msa --vision")
         tools = checked_tools(chat.tools)
         form = self._format_of_calls(tools, chat.tool_choice)
         variables = self._variables(chat.chat_template_kwargs)
+        check_size(*least_size(messages, [tools, variables]))
         continued: Start | None = None
         field = None
         if checked_bool("continue_final_message", chat.continue_final_message):

@@ -17,7 +17,10 @@ MAX_DEPTH = 256
 """Of subschemas, where following a reference counts as one level. llguidance overflows its stack at a few thousand."""
 MAX_SUBSCHEMAS = 30_000
 """In an answer's schema, or in those of all the tools together."""
-_MAX_ADDRESS = 2048
+MAX_ADDRESS_CHARACTERS = 1024
+"""Of an `$id`, or of a `$ref`."""
+_SUBSCHEMAS_PER_ADDRESS = 10
+"""What resolving one against an `$id` costs."""
 
 type Part = dict[str, Any]
 """A schema or subschema in the normal form."""
@@ -95,14 +98,13 @@ def tool_schemas(given: Sequence[Any]) -> list[Schema]:
 
 class _Normalizer:
     def __init__(self, root: Any, count: Iterator[int], strict: bool) -> None:
-        self._strict = strict
-        self._targets = _Targets(root)
+        self._strict, self._count = strict, count
+        self._targets = _Targets(root, self._charge)
         self._sources = [root]
         """Each definition as the caller wrote it. Following a new reference adds one."""
         self._indices = {id(root): 0}
         self._reaches: list[list[tuple[int, int | None]]] = []
         """For each definition, the level of each of its subschemas and the definition that this refers to, if any."""
-        self._count = count
 
     def schema(self) -> Schema:
         definitions = []
@@ -112,9 +114,12 @@ class _Normalizer:
         self._depth(0, 0, {})
         return Schema(definitions)
 
-    def _part(self, given: Any, level: int) -> Part:
-        if next(self._count) > MAX_SUBSCHEMAS:
+    def _charge(self, subschemas: int) -> None:
+        if max(itertools.islice(self._count, subschemas)) > MAX_SUBSCHEMAS:
             raise ValueError(f"there are more than {MAX_SUBSCHEMAS} subschemas in all")
+
+    def _part(self, given: Any, level: int) -> Part:
+        self._charge(1)
         _check_depth(level)
         self._reaches[-1].append((level, None))
         if not isinstance(given, dict):
@@ -212,7 +217,8 @@ def _loose_types(names: Any, nullable: bool) -> list[str] | None:
 class _Targets:
     """Finds what a `$ref` points to within one document, by a JSON pointer, an `$id` or an `$anchor`."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, charge: Callable[[int], None]) -> None:
+        self._charge = charge
         self._bases: dict[int, str] = {}
         """The address from which each object's reference starts."""
         self._named = {"": root}
@@ -221,7 +227,7 @@ class _Targets:
             node, base = waiting.pop()
             if isinstance(node, dict):
                 if isinstance(node.get("$id"), str):
-                    address = _joined(base, node["$id"])
+                    address = self._joined(base, node["$id"])
                     self._named[address.removesuffix("#")] = node
                     base = address.partition("#")[0]
                 if isinstance(node.get("$anchor"), str):
@@ -233,7 +239,7 @@ class _Targets:
 
     def find(self, reference: str, holder: dict[str, Any]) -> Any:
         """None if the document has no such place."""
-        address = _joined(self._bases.get(id(holder), ""), reference)
+        address = self._joined(self._bases.get(id(holder), ""), reference)
         document, _, pointer = address.partition("#")
         if pointer and not pointer.startswith("/"):
             return self._named.get(address)
@@ -245,9 +251,10 @@ class _Targets:
                 node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
         return node
 
-
-def _joined(base: str, reference: str) -> str:
-    if len(base) > _MAX_ADDRESS:
-        raise ValueError(f"the schema has an $id of more than {_MAX_ADDRESS} characters")
-    # urljoin drops a base such as "urn:a", which it does not take for a hierarchy.
-    return base + reference if reference.startswith("#") else urljoin(base, reference)
+    def _joined(self, base: str, reference: str) -> str:
+        if max(len(base), len(reference)) > MAX_ADDRESS_CHARACTERS:
+            raise ValueError(f"the schema has an $id or a $ref of more than {MAX_ADDRESS_CHARACTERS} characters")
+        if reference.startswith("#"):
+            return base + reference  # urljoin would drop a base such as "urn:a".
+        self._charge(_SUBSCHEMAS_PER_ADDRESS)
+        return urljoin(base, reference)

@@ -262,6 +262,9 @@ DEEP = json.loads("[" * 100 + "]" * 100)
     [
         ([], {}, "messages is empty"),
         ([USER | {"content": CLOSE * 10**6}], {}, "4000000 characters"),
+        ([{"role": "assistant", "reasoning": CLOSE * 10**6}], {}, "4000000 characters"),
+        ([USER] * 6000, {}, "6000 tokens or more"),
+        ([{"role": "assistant", "tool_calls": [ToolCall("f", {"a": [0] * 6000})]}], {}, "6002 tokens or more"),
         ("Hi", {}, "a list of messages"),
         ([{"role": "user", "contnet": "Hi"}], {}, "message 0 is"),
         ([{"role": "usr", "content": "Hi"}], {}, "has the role 'usr'"),
