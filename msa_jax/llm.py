@@ -101,7 +101,7 @@ class LLM:
         cpu = jax.default_backend() == "cpu"
         sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=cpu, decode_steps=decode_steps)
         check_mesh(mesh, config)
-        checked_choice("backend", backend, get_args(pk.Backend))
+        options = pk.Options.of(checked_choice("backend", backend, get_args(pk.Backend)))
         prefix_caching = checked_bool("prefix_caching", prefix_caching)
         codec = Codec(tokenizer, config.vocab_size)
         if num_pages is not None:
@@ -139,7 +139,7 @@ class LLM:
         if drafter is not None:
             sizes = dataclasses.replace(sizes, draft_len=drafter.num_tokens, lookahead=drafter.lookahead)
         runner = Runner(
-            self.model, drafter, sizes, num_pages=num_pages, kv_dtype=kv_dtype, index_dtype=index_dtype, backend=backend
+            self.model, drafter, sizes, num_pages=num_pages, kv_dtype=kv_dtype, index_dtype=index_dtype, options=options
         )
         self.tokenizer = codec.tokenizer
         self.num_pages = runner.num_pages

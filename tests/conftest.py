@@ -12,7 +12,11 @@ import jax
 import pytest
 
 from msa_jax.cli import main
+from msa_jax.engine.device import programs
 from msa_jax.engine.host.scheduler import Scheduler
+
+# Equal engines share their compiled steps while one of them lives. Here they do so from one test to the next.
+programs._IN_USE = {}
 
 if jax.default_backend() == "cpu":
     # These tests spend most of their time compiling small programs, which this shortens by a third.

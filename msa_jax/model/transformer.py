@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -184,7 +184,7 @@ class Transformer(nnx.Module):
             entering, stream = run_layer(layer, stream, context, self.collectives, backend)
             return entering, stream, context.cache, context.choices
 
-        step: Any = jax.jit(run) if trace_once else run
+        step = _traced_once(run) if trace_once else run
         if len(caches) != len(self.layers):
             raise ValueError(f"caches holds {len(caches)} caches; it must hold {len(self.layers)}, one for each layer")
         rows = Rows.of(spans, len(tokens), self.config)
@@ -212,6 +212,20 @@ class Transformer(nnx.Module):
     @property
     def output_head(self) -> Vocabulary:
         return self.embed if self.head is None else self.head
+
+
+def _traced_once(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit(run)`, for a layer and more arguments. Given the layer itself, JAX would keep its selector for good."""
+
+    @functools.cache
+    def for_kind(kind: Any) -> Callable[..., Any]:
+        return jax.jit(lambda weights, *arguments: run(kind.unflatten(weights), *arguments))
+
+    def step(layer: DecoderLayer, *arguments: Any) -> Any:
+        weights, kind = jax.tree.flatten(layer)
+        return for_kind(kind)(weights, *arguments)
+
+    return step
 
 
 @functools.partial(jax.jit, static_argnames=("capture", "backend"))

@@ -134,7 +134,7 @@ def test_eagle_shares_an_equal_embedding_and_taps_the_usual_layers(target, tmp_p
         LLM(s, draft=Eagle3Draft(tmp_path / d), max_len=64).engine.runner
         for s, d in [(target.folder, "a"), (deep, "b"), (deep, "c")]
     ]
-    same, other, from_one = (runner.program.modules(runner.weights)[1] for runner in runners)
+    same, other, from_one = (runner._functions.program.modules(runner.weights)[1] for runner in runners)
     assert same.embed is None and other.embed is not None
     assert other.taps == from_one.taps == (2, 4, 6)
 

@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 from msa_jax import MTPDraft, NGramDraft, SamplingParams, Transformer
-from msa_jax.engine.device import runner, sampling, step
+from msa_jax.engine.device import programs, sampling, step
 from msa_jax.engine.host.request import Request
 from tests.helpers.engines import (
     CONFIG,
@@ -64,19 +64,19 @@ def test_sampled_output_follows_the_targets_distribution():
 def test_a_wrong_acceptance_rule_fails_that_test():
     choose, sample = step.choose, sampling.sample
 
-    def redraw_from_everything(head, candidates, batch, rules, greedy):
+    def redraw_from_everything(head, candidates, batch, rules, **options):
         """Keeps a draft with the right probability, but on rejection forgets to leave it out of the second draw."""
 
-        def wrong(logits, settings, position):
-            trial = sample(logits, settings._replace(key=settings.key + 1), position)
+        def wrong(logits, settings, position, platform):
+            trial = sample(logits, settings._replace(key=settings.key + 1), position, platform)
             kept = trial == jnp.pad(candidates.drafts, ((0, 0), (0, 1)), constant_values=-1)
-            return jnp.where(kept, trial, sample(logits, settings, position))
+            return jnp.where(kept, trial, sample(logits, settings, position, platform))
 
         with mock.patch.object(sampling, "sample", wrong):
-            return choose(head, candidates, batch, rules, greedy=greedy)
+            return choose(head, candidates, batch, rules, **options)
 
-    # With a `Program` of its own, the faulty step is neither found among the compiled ones nor left there.
-    with mock.patch.object(step, "choose", redraw_from_everything), mock.patch.object(runner, "_program", step.Program):
+    # The faulty step is neither found among the compiled ones nor left there.
+    with mock.patch.object(step, "choose", redraw_from_everything), mock.patch.object(programs, "_IN_USE", {}):
         assert max(p_values()) < 1e-6
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src.compilation_cache import compress_executable, decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
+
+from msa_jax.parallel.mesh import Mesh
 
 # A step is hundreds of short launches. This puts even the shortest runs of them into CUDA graphs. Custom calls, and so
 # the Mosaic kernels, are among the kinds that XLA captures by default, as are conditionals.
@@ -29,12 +31,26 @@ _STEP_OPTIONS = GPU_COMPILER_OPTIONS | {
 }
 
 
-def gpu_compiler_options(num_devices: int) -> dict[str, Any]:
+_CAPTURED_ON_A_MESH = (
+    *("FUSION", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "CONDITIONAL", "DYNAMIC_SLICE_FUSION"),
+    "COLLECTIVES",  # NCCL's.
+    "COLLECTIVES_KERNEL",  # XLA's own, which it uses for small sums over NVLink.
+)
+
+type CompilerOptions = tuple[tuple[str, Any], ...]
+
+
+def step_compiler_options(platform: str, mesh: Mesh | None) -> CompilerOptions:
     """XLA would end a graph at every collective, so on a mesh they are captured too, unless the user says what is."""
-    if num_devices == 1 or _GRAPH_KINDS in os.environ.get("XLA_FLAGS", ""):
-        return _STEP_OPTIONS
-    kinds = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
-    return _STEP_OPTIONS | {_GRAPH_KINDS: kinds}
+    if platform != "gpu":
+        return ()
+    options = dict(_STEP_OPTIONS)
+    if mesh is not None and mesh.size > 1:
+        # A program that spans all GPUs would keep its temporaries in the memory for collectives, which cannot grow.
+        options["xla_gpu_temp_buffer_use_collective_color"] = False
+        if _GRAPH_KINDS not in os.environ.get("XLA_FLAGS", ""):
+            options[_GRAPH_KINDS] = ",".join(_CAPTURED_ON_A_MESH)
+    return tuple(options.items())
 
 
 def use_compile_cache() -> None:
@@ -54,16 +70,16 @@ def use_compile_cache() -> None:
 def drop_cut_entries(folder: Path) -> None:
     """JAX writes an entry in place and never replaces one, so after a full disk it would warn of it in every run.
 
-    Only the entries that are new since the last look are read.
+    Only the entries that are new since the last look are read, and only those in zlib, which is JAX's default.
     """
     stamp, now = folder / "msa-jax-checked", time.time()
     checked = stamp.stat().st_mtime if stamp.exists() else 0
-    signature = compress_executable(b"")[:2]  # Another installation may compress in a way that this one cannot read.
+    signature = zlib.compress(b"")[:2]
     for entry in [entry for entry in folder.glob("*-cache") if entry.stat().st_mtime >= checked]:
         if signature.startswith((content := entry.read_bytes())[:2]):
             try:
-                decompress_executable(content)
-            except Exception:  # Each compressor has an error of its own.
+                zlib.decompress(content)
+            except zlib.error:
                 entry.unlink()
     stamp.touch()
     os.utime(stamp, (now, now - 1))  # A file's clock is coarser than this one.

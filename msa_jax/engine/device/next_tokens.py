@@ -49,7 +49,7 @@ class NextTokens(NamedTuple):
 
 
 def choose(
-    head: Vocabulary, last_rows: LastRows, batch: Batch, rules: SeatRules | None, *, greedy: bool
+    head: Vocabulary, last_rows: LastRows, batch: Batch, rules: SeatRules | None, *, greedy: bool, platform: str
 ) -> tuple[NextTokens, SeatRules | None]:
     """Choose a token at each of the last rows, and accept the drafts that agree.
 
@@ -65,7 +65,7 @@ def choose(
     if len(logits) < num_requests:
         run = head.collectives.rank(MODEL) * len(logits) + jnp.arange(len(logits))
         own = jax.tree.map(lambda x: _take(x, run), own)
-    tokens, logprobs = _sample(logits, *own, rules)
+    tokens, logprobs = _sample(logits, *own, rules, platform)
     gathered = head.collectives.gather_ids(tokens, logprobs, MODEL, head.size)
     tokens, logprobs = jax.tree.map(lambda x: x[:num_requests], gathered)
     accepted = count_accepted(last_rows.drafts, tokens)
@@ -75,7 +75,9 @@ def choose(
     return NextTokens(tokens, accepted, logprobs), rules
 
 
-def _sample(raw: jax.Array, last_rows: LastRows, batch: Batch, rules: SeatRules | None) -> tuple[jax.Array, Logprobs]:
+def _sample(
+    raw: jax.Array, last_rows: LastRows, batch: Batch, rules: SeatRules | None, platform: str
+) -> tuple[jax.Array, Logprobs]:
     logits = raw
     if rules is not None:
         ruled = jax.vmap(rules.apply)(_rows_at(rules, last_rows.seat), raw, last_rows.drafts, last_rows.position)
@@ -83,7 +85,7 @@ def _sample(raw: jax.Array, last_rows: LastRows, batch: Batch, rules: SeatRules 
     if batch.forbidden.size:
         bits = (batch.forbidden[..., None] >> jnp.arange(32)) & 1
         logits = jnp.where(bits.reshape(len(bits), 1, -1)[..., : raw.shape[-1]], -jnp.inf, logits)
-    tokens = sampling.sample(logits, _settings(batch), last_rows.position)
+    tokens = sampling.sample(logits, _settings(batch), last_rows.position, platform)
     logprobs = sampling.only_if(batch.wants_logprobs.any(), jax.vmap(jax.vmap(logprobs_of)), raw, tokens)
     return jnp.where(jnp.isfinite(raw).all(axis=-1), tokens, NOT_FINITE), logprobs
 

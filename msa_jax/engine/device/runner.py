@@ -22,48 +22,25 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
 from msa_jax.engine.device import memory, step
-from msa_jax.engine.device.compiling import gpu_compiler_options
+from msa_jax.engine.device.compiling import step_compiler_options
 from msa_jax.engine.device.next_tokens import SeatRules, put_rules
+from msa_jax.engine.device.programs import BY_RANK, FOR_HOST, OWN, Compiled, Program, Target, compiled
 from msa_jax.engine.host.batch import pack, pack_embeddings, pack_tapes
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.engine.host.plan import Plan, Results, Span
 from msa_jax.model import Transformer
 from msa_jax.model.choices import columns
 from msa_jax.parallel.collectives import Collectives
-from msa_jax.parallel.mesh import AXES, DATA, Mesh, axis_size
+from msa_jax.parallel.mesh import DATA, Mesh, axis_size
 from msa_jax.speculative.drafter import Drafter
 
-OWN = P(AXES)
-"""What never leaves its device, such as a cache. On a mesh, its global array is the devices' arrays end to end."""
-BY_RANK = P(DATA)
-FOR_HOST = P()
-"""Every device gets all of it, so that every process can read it."""
+_small_program = functools.cache(Target.jit)
+"""For those that hold nothing of a model."""
 
 
-@functools.cache
-def on_each_device(
-    function: Callable[..., Any], static: tuple, mesh: Mesh | None, inputs: tuple, outputs: Any, donate: tuple = ()
-) -> Any:
-    """`function(*static, *arrays)`, compiled. `inputs` and `outputs` say how the arrays lie on `mesh`, if it is one."""
-
-    def run(*arrays: Any) -> Any:
-        return function(*static, *arrays)
-
-    run.__name__ = function.__name__
-    num_devices = 1 if mesh is None else mesh.size
-    if mesh is not None:
-        # A Pallas kernel does not say over which axes its results vary, so that check is off.
-        run = jax.shard_map(run, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    options = gpu_compiler_options(num_devices) if jax.default_backend() == "gpu" else None
-    return jax.jit(run, donate_argnums=donate, keep_unused=bool(donate), compiler_options=options)
-
-
-def compiled_call(program: step.Program, bucket: Bucket, mesh: Mesh | None, weight_specs: tuple[P, ...]) -> Any:
-    return on_each_device(step.call, (program, bucket), mesh, (weight_specs, OWN, OWN, BY_RANK), OWN, donate=(1, 2))
-
-
-# Programs are compared by identity, which is quick, so equal ones must be one object to share their compiled steps.
-_program = functools.cache(step.Program)
+def jitted_call(functions: Compiled, bucket: Bucket) -> Any:
+    """`step.call`, which takes the weights, the state, the outputs to write over, and the inputs."""
+    return functions.jit(step.call, bucket, (OWN, OWN, BY_RANK), OWN, donate=(1, 2))
 
 
 def _equal(new: Any, old: Any) -> bool:
@@ -89,12 +66,13 @@ class Runner:
         num_pages: int | None,
         kv_dtype: Any,
         index_dtype: Any,
-        backend: pk.Backend,
+        options: pk.Options,
     ) -> None:
         self.model, self.drafter, self.sizes = model, drafter, sizes
         self.mesh = model.mesh
         self.num_ranks = axis_size(self.mesh, DATA)
-        self._backend, self._dtypes = backend, (kv_dtype, index_dtype)
+        self._options, self._dtypes = options, (kv_dtype, index_dtype)
+        self._target = Target(self.mesh, step_compiler_options(options.platform, self.mesh))
         self._taken: tuple[Any, list[Any]] = None, []
         self.take_weights()
         self.num_pages = memory.pool_pages(self._blank_state, model, sizes, self.device, num_pages)
@@ -107,18 +85,18 @@ class Runner:
         """Use the model as it is now, and say whether it has changed: its owner may train it between calls."""
         graph, state = nnx.split((self.model, self.drafter))
         leaves, tree = jax.tree.flatten(state)
-        program = _program(graph, tree, self.sizes, self._backend)
-        same_program, old = program is self._taken[0], self._taken[1]
-        if same_program and all(map(operator.is_, leaves, old)):
+        same_model, old = (graph, tree) == self._taken[0], self._taken[1]
+        if same_model and all(map(operator.is_, leaves, old)):
             return False
         self.device = next(x for x in leaves if isinstance(x, jax.Array)).addressable_shards[0].device
         # A drafter's own weights are not on the mesh yet. Every device gets a copy.
         shardings: list[Any] = [getattr(x, "sharding", None) for x in leaves]
-        self._specs = tuple(s.spec if self.mesh and getattr(s, "mesh", None) == self.mesh else P() for s in shardings)
-        self.weights = tuple(jax.device_put(leaves, [self._sharding(spec) for spec in self._specs]))
-        self.program, self._taken = program, (program, leaves)
+        specs = tuple(s.spec if self.mesh and getattr(s, "mesh", None) == self.mesh else P() for s in shardings)
+        self.weights = tuple(jax.device_put(leaves, [self._sharding(spec) for spec in specs]))
+        self._functions = compiled(Program(graph, tree, specs, self.sizes, self._options, self._target))
+        self._taken = (graph, tree), leaves
         # `nnx.jit` gives a model new arrays even where it changes none.
-        return not (same_program and all(map(_equal, leaves, old)))
+        return not (same_model and all(map(_equal, leaves, old)))
 
     def restore(self) -> None:
         """Make the caches, or make them again after an interrupted call that took the donated arrays with it."""
@@ -189,16 +167,16 @@ class Runner:
         jax.block_until_ready(self._score(bucket, outputs, packed))
 
     def _call(self, bucket: Bucket) -> Any:
-        return compiled_call(self.program, bucket, self.mesh, self._specs)
+        return jitted_call(self._functions, bucket)
 
     def _compiled(self, function: Any, static: tuple, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
-        return on_each_device(function, static, self.mesh, inputs, outputs, donate)
+        return _small_program(self._target, function, static, inputs, outputs, donate)
 
     def _for_host(self, results: Any) -> Any:
         return self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
 
     def _score(self, bucket: Bucket, outputs: step.Outputs, packed: jax.Array) -> Any:
-        score = self._compiled(step.score, (self.program, bucket), (self._specs, OWN, BY_RANK), OWN)
+        score = self._functions.jit(step.score, bucket, (OWN, BY_RANK), OWN)
         return self._for_host(score(self.weights, outputs.hidden, packed))
 
     def _inputs(self, plan: Plan, embeds: bool) -> step.Inputs:

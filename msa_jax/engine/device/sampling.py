@@ -22,7 +22,7 @@ class Settings(NamedTuple):
     """uint32 [B, 2]"""
 
 
-def sample(logits: jax.Array, settings: Settings, position: jax.Array) -> jax.Array:
+def sample(logits: jax.Array, settings: Settings, position: jax.Array, platform: str) -> jax.Array:
     """Tokens `[B, W]` from logits `[B, W, vocab]`, for the W positions from `position` `[B]` on.
 
     The noise depends on the request's key and the position alone. So a token does not change with the batch, with a
@@ -36,31 +36,31 @@ def sample(logits: jax.Array, settings: Settings, position: jax.Array) -> jax.Ar
     temperature, top_k, top_p = (x[:, None, None] for x in (settings.temperature, settings.top_k, settings.top_p))
     scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-6)
     likely_enough = scaled >= jnp.log(settings.min_p)[:, None, None]
-    scaled = jnp.where(kept_tokens(scaled, top_k, top_p) & likely_enough, scaled, -jnp.inf)
+    scaled = jnp.where(kept_tokens(scaled, top_k, top_p, platform) & likely_enough, scaled, -jnp.inf)
     positions = position[:, None] + jnp.arange(logits.shape[1])
     noisy = scaled + only_if(jnp.any(temperature > 0), jax.vmap(jax.vmap(noise, (None, 0))), settings.key, positions)
     return jnp.where(temperature > 0, noisy, logits).argmax(axis=-1)
 
 
-def kept_tokens(scaled: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+def kept_tokens(scaled: jax.Array, top_k: jax.Array, top_p: jax.Array, platform: str) -> jax.Array:
     """Which tokens top-k and then top-p keep, given logits whose maximum is 0. Ties at the edge are all kept."""
     # The bits of floats that are not negative rise as the floats do.
     gap = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
 
     def top_k_edge() -> jax.Array:
-        return _least_gap(gap, jnp.ones_like(gap, jnp.int32), top_k)
+        return _least_gap(gap, jnp.ones_like(gap, jnp.int32), top_k, platform)
 
     def top_p_edge(kept: jax.Array) -> jax.Array:
         mass = jnp.where(kept, jnp.exp(scaled), 0)
-        return _least_gap(gap, mass, top_p * mass.sum(axis=-1, keepdims=True))
+        return _least_gap(gap, mass, top_p * mass.sum(axis=-1, keepdims=True), platform)
 
     kept = (top_k == 0) | (gap <= only_if(jnp.any(top_k > 0), top_k_edge))
     return kept & ((top_p >= 1) | (gap <= only_if(jnp.any(top_p < 1), top_p_edge, kept)))
 
 
-def _least_gap(gap: jax.Array, weight: jax.Array, target: jax.Array) -> jax.Array:
+def _least_gap(gap: jax.Array, weight: jax.Array, target: jax.Array, platform: str) -> jax.Array:
     """The least g for which the tokens with `gap <= g` weigh `target` or more, found a digit a pass."""
-    on_gpu = jax.default_backend() == "gpu"
+    on_gpu = platform == "gpu"
     # A GPU pays for each launch, into which XLA fuses up to 8 sums. A CPU pays for each sum.
     base = 9 if on_gpu else 2
     units = jnp.array([base**place for place in reversed(range(math.ceil(31 / math.log2(base))))], jnp.uint32)

@@ -3,16 +3,15 @@
 All that a step hands to the next stays on the device, so several run in one loop with no word from the host.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 import pallas_kernels as pk
 from msa_jax.engine.device.next_tokens import LastRows, SeatRules, choose, logprobs_of
+from msa_jax.engine.device.programs import Program
 from msa_jax.engine.host.batch import Batch, Embeddings, Replay, unpack
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.engine.host.params import MAX_LOGPROBS
@@ -20,24 +19,11 @@ from msa_jax.engine.host.plan import NOT_FINITE, Logprobs, Results
 from msa_jax.model import Transformer
 from msa_jax.model.choices import all_groups, from_table, own_groups, to_table
 from msa_jax.model.transformer import Trace
-from msa_jax.speculative.drafter import Confirmed, Drafter
+from msa_jax.speculative.drafter import Confirmed
 from msa_jax.trees import map_runs
 
 SCORE_ROWS = 256
 """Scoring holds the logits of this many rows at a time."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """The static half of a step. The weights travel as a flat list, which costs far less to pass than a module."""
-
-    graph: Any
-    tree: Any
-    sizes: Sizes
-    backend: pk.Backend
-
-    def modules(self, weights: list[jax.Array]) -> tuple[Transformer, Drafter | None]:
-        return nnx.merge(self.graph, self.tree.unflatten(weights))
 
 
 class Seats(NamedTuple):
@@ -111,7 +97,7 @@ def _step(
 ) -> tuple[State, Results, jax.Array]:
     model, drafter = program.modules(weights)
     tokens, spans, drafts = _gather_rows(bucket, batch, state.seats)
-    trace, chosen = _forward(model, tokens, state.caches, spans, inputs, program.backend)
+    trace, chosen = _forward(model, tokens, state.caches, spans, inputs, program.options)
 
     # A chunk of a prompt yields a token from its last row, and a seat from each of its rows.
     drafted = (drafts >= 0).sum(axis=1, dtype=jnp.int32)
@@ -119,7 +105,9 @@ def _step(
     rows = (jnp.cumsum(spans.q_lens) - drafted - 1)[:, None] + jnp.arange(program.sizes.width)
     seat = jnp.where(live, batch.seat, program.sizes.max_batch)
     last_rows = LastRows(trace.hidden.at[rows].get(mode="clip"), drafts, spans.kv_lens - drafted, seat)
-    sampled, rules = choose(model.output_head, last_rows, batch, state.rules, greedy=bucket.greedy)
+    sampled, rules = choose(
+        model.output_head, last_rows, batch, state.rules, greedy=bucket.greedy, platform=program.options.platform
+    )
 
     end = last_rows.position + sampled.accepted
     last = jnp.take_along_axis(sampled.tokens, sampled.accepted[:, None], axis=1)
@@ -128,7 +116,7 @@ def _step(
         features = jnp.concatenate([trace.residuals[layer] for layer in drafter.taps] or [trace.hidden], axis=1)
         ahead = batch.ahead.at[:, 0].set(jnp.where(batch.ahead[:, 0] < 0, last[:, 0], batch.ahead[:, 0]))
         confirmed = Confirmed(spans, tokens, features, jnp.where(live, end, 0), ahead, seat, batch.sealed)
-        proposed, draft_state = drafter.propose(model, draft_state, confirmed, program.backend)
+        proposed, draft_state = drafter.propose(model, draft_state, confirmed, program.options)
         following = jnp.concatenate([last, proposed], axis=1)
 
     kept = jnp.arange(program.sizes.width) <= sampled.accepted[:, None]
@@ -158,7 +146,7 @@ def _gather_rows(bucket: Bucket, batch: Batch, seats: Seats) -> tuple[jax.Array,
 
 
 def _forward(
-    model: Transformer, tokens: jax.Array, caches: Any, spans: pk.Spans, inputs: Inputs, backend: pk.Backend
+    model: Transformer, tokens: jax.Array, caches: Any, spans: pk.Spans, inputs: Inputs, options: pk.Options
 ) -> tuple[Trace, jax.Array | None]:
     """Run the model. With tapes to obey, also return every row's blocks and experts."""
     config, replay, forced, embeddings = model.config, inputs.replay, None, None
@@ -169,7 +157,7 @@ def _forward(
         forced = own_groups(from_table(table, config), config, model.collectives)
     if inputs.embeddings is not None:
         embeddings = jnp.where(inputs.embeddings.given[:, None], inputs.embeddings.vectors, model.embed(tokens))
-    trace = model.trace(tokens, caches, spans, forced=forced, backend=backend, embeddings=embeddings, trace_once=True)
+    trace = model.trace(tokens, caches, spans, forced=forced, backend=options, embeddings=embeddings, trace_once=True)
     if replay is None:
         return trace, None
     return trace, to_table(all_groups(trace.choices, config, model.collectives), config, len(tokens), jnp)

@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
+import gc
 import types
+import weakref
 from unittest import mock
 
 import jax
@@ -11,11 +13,12 @@ from jax._src.compilation_cache import compress_executable
 
 import pallas_kernels as pk
 from msa_jax import ModelConfig, NGramDraft, SamplingParams
-from msa_jax.engine.device import memory
-from msa_jax.engine.device.compiling import drop_cut_entries, gpu_compiler_options
+from msa_jax.engine.device import memory, programs
+from msa_jax.engine.device.compiling import drop_cut_entries, step_compiler_options
 from msa_jax.engine.host.buckets import Sizes
+from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights.parameters import abstract_model
-from tests.helpers.engines import assert_all_returned, assert_greedy, prompt, small_llm
+from tests.helpers.engines import assert_all_returned, assert_greedy, prompt, small_llm, small_model
 from tests.helpers.paged import filled
 
 
@@ -80,10 +83,36 @@ def test_a_cache_entry_that_was_cut_off_is_dropped(tmp_path):
 
 
 def test_xla_knows_the_gpu_options_and_the_user_can_keep_collectives_out_of_graphs(monkeypatch):
-    assert "COLLECTIVES" in gpu_compiler_options(8)["xla_gpu_enable_command_buffer"]
-    assert jax.jit(lambda x: x + 1, compiler_options=gpu_compiler_options(8))(1) == 2
+    options = dict(step_compiler_options("gpu", planned_mesh(1, 8)))
+    assert "COLLECTIVES" in options["xla_gpu_enable_command_buffer"]
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=-COLLECTIVES")
-    assert gpu_compiler_options(8) == gpu_compiler_options(1)
+    assert "xla_gpu_enable_command_buffer" not in dict(step_compiler_options("gpu", planned_mesh(1, 8)))
+
+
+def test_a_deleted_llm_frees_its_selector_and_its_programs(monkeypatch, no_decode_programs):
+    monkeypatch.setattr(programs, "_IN_USE", weakref.WeakValueDictionary())
+
+    def rule(seen):
+        return seen.index_k.max(axis=1) @ seen.index_q
+
+    llm = small_llm(small_model().reconfigured(selector=rule))
+    llm.generate([prompt(30)], SamplingParams(max_tokens=1))
+    assert len(programs._IN_USE) == 1
+    alive = weakref.ref(rule)
+    del llm, rule
+    gc.collect()
+    assert alive() is None and not programs._IN_USE
+
+
+def test_tracing_a_step_reads_nothing_of_the_process(monkeypatch):
+    monkeypatch.setattr(programs, "_IN_USE", {})
+    runner = small_llm().engine.runner
+    bucket = runner.sizes.buckets()[-1]
+    runner._buffers[bucket, False] = runner._blank_buffers(bucket, False)
+    for owner, name in (jax, "default_backend"), (jax, "devices"), (pk.Options, "for_device"):
+        monkeypatch.setattr(owner, name, mock.Mock(side_effect=AssertionError(name)))
+    assert runner.trace(bucket).jaxpr.eqns
 
 
 def test_the_cache_is_donated():

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import jax
 import numpy as np
 import pytest
@@ -9,6 +7,8 @@ from scipy import stats
 
 from msa_jax import SamplingParams
 from msa_jax.engine.device import sampling
+
+jitted_sample = jax.jit(sampling.sample, static_argnums=3)
 
 
 def transformers_distribution(logits, temperature, top_k, top_p, min_p=0.0):
@@ -25,14 +25,13 @@ def draw(logits, *settings):
     keys = np.tile(np.uint32([1, 2]), (len(settings), 1))
     batch = sampling.Settings(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.float32(min_p), keys)
     rows = np.broadcast_to(logits, (len(settings), 20000, len(logits)))
-    return np.asarray(jax.jit(sampling.sample)(rows, batch, np.zeros(len(settings), np.int32)))
+    return np.asarray(jitted_sample(rows, batch, np.zeros(len(settings), np.int32), jax.default_backend()))
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
 def kept_tokens(request):
     """Compiled with the search that each kind of device gets."""
-    with mock.patch.object(jax, "default_backend", lambda: request.param):
-        traced = jax.jit(lambda *x: sampling.kept_tokens(*x)).trace(np.zeros(5003, np.float32), 0, 1.0)
+    traced = jax.jit(lambda *x: sampling.kept_tokens(*x, request.param)).trace(np.zeros(5003, np.float32), 0, 1.0)
     return traced.lower().compile()
 
 
