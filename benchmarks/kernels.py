@@ -3,6 +3,7 @@
     python -m benchmarks.kernels                              everything
     python -m benchmarks.kernels ours:decode peers:prefill    the jobs whose names start so
     python -m benchmarks.kernels model:                       all 60 layers, through `msa bench`
+    python -m benchmarks.kernels h200: --output benchmarks/h200.json
 
 It needs an 80 GB GPU. `python -m benchmarks.report` turns the file into the tables of the README and
 docs/performance.md.
@@ -20,7 +21,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.cases import CASES, DECODE, PREFILL, K
 from benchmarks.product_cases import PRODUCTS
-from benchmarks.whole_model import COMMANDS, FIXED_SPLITS
+from benchmarks.whole_model import COMMANDS, FIXED_SPLITS, H200_COMMANDS
 
 RESULTS = Path(__file__).with_name("h100.json")
 
@@ -32,6 +33,8 @@ def _start(module: str, function: str, *arguments: object) -> Callable[[], dict]
 
 def jobs() -> dict[str, harness.Job]:
     found: dict[str, tuple] = {f"model:{name}": ("whole_model", "share", text) for name, text in COMMANDS.items()}
+    found |= {f"h200:{name}": ("whole_model", "share", text) for name, text in H200_COMMANDS.items()}
+    found["h200:128K 1x8, undealt"] = "whole_model", "undealt", H200_COMMANDS["128K 1x8"]
     found |= {f"splits:{count or 'table'}": ("whole_model", "with_splits", count) for count in (None, *FIXED_SPLITS)}
     found |= {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
     if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
@@ -61,6 +64,8 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16), help="that compile at once")
     arguments = parser.parse_args()
     chosen = {name: job for name, job in jobs().items() if name.startswith(tuple(arguments.prefixes))}
+    if arguments.output == RESULTS:
+        chosen = {name: job for name, job in chosen.items() if not name.startswith("h200:")}
     if not chosen:
         parser.error(f"no job starts so; there are: {', '.join(jobs())}")
     results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}

@@ -5,10 +5,13 @@ with shapes in place of the large arrays, which lets all of them compile at once
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,9 +24,22 @@ COMMANDS = {
     "mxfp8 1x8": f"{_MXFP8} --mesh 1x8 --num-pages 4400 --profile --sampling greedy,top-p",
     "mxfp8 draft": f"{_MXFP8} --mesh 1x8 --num-pages 400 --requests 1 --prefill 0 --draft mtp --draft-tokens 3",
     "mxfp8 512K": f"{_MXFP8} --mesh 1x8 --num-pages 4200 --requests 1 --context 524288 --prefill 0 --chunk-size 128",
-    "nvfp4 clients": f"{_NVFP4} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64 --warmup",
+    "nvfp4 clients": f"{_NVFP4} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64",
     "nvfp4 2x4": f"{_NVFP4} --mesh 2x4 --num-pages 4400",
     "nvfp4 1x4": f"{_NVFP4} --mesh 1x4 --num-pages 1200 --requests 1,16",
+}
+_JOB = f"{_NVFP4} --requests 0 --prefill 0 --max-len 9600"
+COMMANDS |= {
+    "job 8x1": f"{_JOB} --mesh 8x1 --clients 43 --chunk-size 342 --num-pages 3200",
+    "job 8x1, default chunks": f"{_JOB} --mesh 8x1 --clients 26 --num-pages 1900",
+}
+
+# For an H200: the loads that other engines have published figures for.
+_LONG = "all-sparse --kv-dtype float8_e4m3fn --weights nvfp4 --context 131072 --prefill 0 --chunk-size 128 --profile"
+H200_COMMANDS = {
+    "mxfp8 clients": f"{_MXFP8} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64",
+    "128K 1x8": f"{_LONG} --mesh 1x8 --num-pages 16600 --requests 1,16",
+    "128K 2x4": f"{_LONG} --mesh 2x4 --num-pages 29900 --requests 29",
 }
 FIXED_SPLITS = (1, 2, 4, 8, 16)
 
@@ -34,11 +50,19 @@ class _Compiled(Exception):
 
 def share(command: str) -> Callable[[], dict]:
     """Compiles `msa bench COMMAND`, and returns the function that runs it."""
-    from msa_jax.cli.memory import claim_memory
+    from msa_jax.engine.host.memory_share import claim_memory
 
     claim_memory()  # The rehearsal starts JAX before the command can.
     _rehearse(command)
     return functools.partial(_measure, command)
+
+
+def undealt(command: str) -> Callable[[], dict]:
+    """As `share`, with every rank selecting for all requests."""
+    from msa_jax.engine.host.buckets import Sizes
+
+    mock.patch.object(Sizes, "_spared", return_value=0).start()
+    return share(command)
 
 
 def with_splits(splits: int | None) -> Callable[[], dict]:
@@ -59,17 +83,31 @@ def _measure(command: str) -> dict:
 def _bench(command: str) -> dict:
     from msa_jax.cli import app
 
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        app(["bench", *command.split(), "--json"], standalone_mode=False)
-    return json.loads(output.getvalue(), parse_float=lambda digits: round(float(digits), 3))
+    model, *options = command.split()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
+        source = _write_all_sparse(Path(folder)) if model == "all-sparse" else model
+        app(["bench", str(source), *options, "--json"], standalone_mode=False)
+    return json.loads(output.getvalue(), parse_float=lambda digits: round(float(digits), 3)) | {"model": model}
+
+
+def _write_all_sparse(folder: Path) -> Path:
+    """M3's config with sparse attention in all 60 layers, as M3.1-Flash has it."""
+    from msa_jax.config.export import write_config
+    from msa_jax.weights import load_config
+
+    config = dataclasses.replace(load_config("minimax-m3"), sparse_layers=(True,) * 60)
+    (folder / "config.json").write_text(json.dumps(write_config(config)))
+    return folder
 
 
 def _rehearse(command: str) -> None:
     import jax
 
     from msa_jax.bench import cases, random_model
+    from msa_jax.engine.device import programs
     from msa_jax.engine.device.runner import Runner
 
+    mock.patch.object(programs, "_IN_USE", dict(programs._IN_USE)).start()  # They must outlive the rehearsal.
     on_device = jax.device_put(0).sharding
 
     def shapes_of(make: Callable[[], Any]) -> Any:

@@ -138,6 +138,7 @@ class LLM:
         drafter = None if draft is None else load_drafter(draft, self.model)
         if drafter is not None:
             sizes = dataclasses.replace(sizes, draft_len=drafter.num_tokens, lookahead=drafter.lookahead)
+        sizes = dataclasses.replace(sizes, selecting_ranks=self.model.selecting_ranks)
         runner = Runner(
             self.model, drafter, sizes, num_pages=num_pages, kv_dtype=kv_dtype, index_dtype=index_dtype, options=options
         )

@@ -25,8 +25,8 @@ type Fragment = mgpu.FragmentedArray
 
 ROWS_PER_COPY = 16
 """In `copy_rows`, 128 lanes move 16 bytes each, which is 16 rows of 128 bytes."""
-# JAX 0.12 takes inline code to write every ref unless told otherwise, and JAX 0.11 cannot be told.
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+_READ_ONLY = plgpu.RefType(write=False)
+"""JAX takes inline code to write every ref unless told otherwise."""
 
 
 def tiled_layout(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:

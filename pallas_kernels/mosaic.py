@@ -136,7 +136,7 @@ def load(ref: Ref, layout: Layout) -> jax.Array:
 
 
 def store(ref: Ref, value: jax.Array) -> None:
-    """To global memory, in any layout. From JAX 0.12 on, `ref[...] = value` insists on whole cache lines."""
+    """To global memory, in any layout. `ref[...] = value` insists on whole cache lines."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:

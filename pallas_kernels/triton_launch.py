@@ -20,8 +20,8 @@ PTX_VERSION = 88
 """CUDA 12.9's. Triton would write the newest that it knows, which the assembler that JAX finds may refuse."""
 
 
-def select_unsupported(cache: Cache, top_k: int) -> str | None:
-    return at_most(groups=(cache.num_kv_heads, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or needs(
+def select_unsupported(cache: Cache, groups: int, top_k: int) -> str | None:
+    return at_most(groups=(groups, MOST_GROUPS), top_k=(top_k, MOST_BLOCKS)) or needs(
         page_size=(cache.page_size, PAGE_SIZES),
         index_dim=(cache.index_dim, DIMS),
         index_dtype=(cache.index_dtype, (FP8, BF16)),

@@ -77,7 +77,6 @@ def _unroll(model: Transformer, hidden: jax.Array, batch: Batch) -> Measures:
     attention = layer.attention
     assert isinstance(attention, SparseAttention)
 
-    # A Python loop, as JAX 0.11 cannot differentiate a `lax.scan` in which a Mosaic kernel fills a fresh cache.
     hidden, depths = pack(hidden, spans), []
     for shift in range(1, DRAFT_DEPTH + 1):
         embedding = model.embed(pack(jnp.roll(batch.tokens, -shift, axis=1), spans))

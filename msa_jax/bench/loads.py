@@ -6,12 +6,16 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
+from msa_jax.bench.charges import Meter
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.engine.host.request import Request
 from msa_jax.llm import LLM
+from msa_jax.parallel.mesh import DATA
 
 type Rounds = Generator[int, None, None]
 """Each round launches work and waits for the round before. It yields the count of steps or prompts that it launched."""
+_STEADY = 0.02
+"""A closed loop is steady once its prompts and its output tokens are in their own proportion, to within this."""
 
 
 class Loads:
@@ -20,6 +24,7 @@ class Loads:
     def __init__(self, llm: LLM) -> None:
         self.llm, self.engine = llm, llm.engine
         self.ranks = llm.engine.scheduler.ranks
+        self.meter = Meter(llm.engine.runner)
         self._rng = np.random.default_rng(0)
 
     def decode(self, count: int, context: int, params: SamplingParams, steps: int) -> Rounds:
@@ -53,17 +58,19 @@ class Loads:
     ) -> dict[str, float | None]:
         """Each client asks again as soon as it has its answer.
 
-        The first requests start evenly spread over their answers, so the loop is in its steady state from the start.
+        The first requests start evenly spread over their answers. The loop runs for `seconds`, and then until it is
+        steady: one that ended with prompts waiting would have counted their tokens and not their work.
         """
         clients *= len(self.ranks)
         done = [i * output_len // clients for i in range(clients)]
         requests = self._start_cached([(prompt_len + count, output_len - count) for count in done], params)
         while not all(len(request.tokens) > request.prompt_len for request in requests):
             self._step()
+        charged = self.meter.read()
         start = now = time.perf_counter()
         heard = {request: start for request in requests if not request.finish_reason}
-        first_tokens, pauses, tokens, later_tokens = [], [], 0, 0
-        while now < start + seconds:
+        first_tokens, pauses, tokens, later_tokens = list[float](), list[float](), 0, 0
+        while now < start + seconds or abs(len(first_tokens) * output_len - tokens) > _STEADY * tokens:
             while len(heard) < clients:
                 heard[self._submit(prompt_len, output_len, params)] = now
             pieces, now = self._step(), time.perf_counter()
@@ -77,8 +84,13 @@ class Loads:
                 heard[request] = now
                 if request.finish_reason:
                     del heard[request]
+        node_seconds, nccl_seconds = (now - start + (self.meter.read() - charged) / 1e3).tolist()
         self._stop(list(heard))
+        node_tokens = tokens * self.llm.model.collectives.size(DATA) / len(self.ranks)
         return {
+            "seconds": now - start,
+            "node_tokens_per_s": node_tokens / node_seconds,
+            "node_nccl_tokens_per_s": node_tokens / nccl_seconds,
             "tokens_per_s": tokens / (now - start),
             "prompts_per_s": len(first_tokens) / (now - start),
             "first_token_ms": _percentile(first_tokens, 50),

@@ -9,13 +9,13 @@ import typer
 from msa_jax.cli.bench import bench
 from msa_jax.cli.convert import convert
 from msa_jax.cli.generate import generate
-from msa_jax.cli.memory import claim_memory
 from msa_jax.cli.parity import parity
 from msa_jax.cli.plan import plan
 from msa_jax.cli.score import score
 from msa_jax.cli.serve import serve
 from msa_jax.cli.sparsify import sparsify
 from msa_jax.cli.tune import tune
+from msa_jax.engine.host.memory_share import claim_memory
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, serve, score, parity, convert, plan, bench, tune, sparsify):

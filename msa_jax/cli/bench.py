@@ -32,7 +32,7 @@ def bench(
     prefill: Annotated[int, Option(help="Time prompts of this many tokens; 0 for none.")] = 8192,
     clients: Annotated[int, Option(help="Run a closed loop of this many clients on each data rank.")] = 0,
     output_len: Annotated[int, Option(help="Tokens that a client asks for, after a prompt of --context.")] = 1024,
-    seconds: Annotated[float, Option(help="How long the closed loop runs.")] = 20,
+    seconds: Annotated[float, Option(help="The closed loop runs this long, and then until it is steady.")] = 20,
     warmup: Annotated[bool, Option("--warmup", help="Compile every bucket, to time a start.")] = False,
     profile: Annotated[bool, Option("--profile", help="List the time by kernel. It needs an NVIDIA GPU.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -69,8 +69,7 @@ def bench(
     cases += [runs.prefill(prefill)] if prefill else []
     buckets = runs.needed_buckets(cases)
     if warmup or clients:
-        kinds = [True, False] if warmup else [samplers[0] == "greedy"]
-        buckets += [runs.program(bucket, greedy) for bucket in runs.ladder for greedy in kinds]
+        buckets += runs.all_buckets() if warmup else runs.loop_buckets(clients, context + output_len, samplers[0])
     _say(f"Compiling {len(set(buckets))} programs")
     report["compilation"] = runs.compile(buckets)
     report["cases"] = []
@@ -81,7 +80,10 @@ def bench(
         figures = runs.loads.closed_loop(clients, context, output_len, SAMPLERS[samplers[0]], seconds)
         report["closed_loop"] = {"clients": clients, "prompt_len": context, "output_len": output_len, **figures}
     for case, figures in zip(cases, report["cases"], strict=True) if on_gpu else ():
-        figures |= {name: value for name, value in runs.profile(case).items() if profile or name != "kernels"}
+        if not (kernels := runs.profile(case)):
+            _say("JAX's profiler saw no kernel, so their times are left out. It may need a newer nvidia-cuda-cupti.")
+            break
+        figures |= {name: value for name, value in kernels.items() if profile or name != "kernels"}
     typer.echo(json.dumps(report) if as_json else "\n".join(_lines(report)))
 
 
@@ -155,19 +157,23 @@ def _lines(report: dict[str, Any]) -> list[str]:
         + f"{report['weight_bytes'] / 2**30:,.1f} GiB a device."
     ]
     if report["share"]:
-        lines.append("This is one device's share. The collectives are left out, so a real step takes longer.")
+        lines.append(
+            "Measured: one device's share, with no collectives. Modelled: the node, with published times for them."
+        )
+        lines.append("'All NCCL' is the node if XLA's own kernel for small sums were no faster than NCCL.")
     lines.append(
         "{programs} programs were ready in {seconds:.0f} s, the slowest in {slowest_seconds:.0f} s.".format(
             **report["compilation"]
         )
     )
     if report["cases"]:
-        titles = {"ms": "ms", "kernel_ms": "in kernels", "floor_ms": "floor", "host_ms": "host busy"}
+        titles = {"ms": "share", "node_ms": "node", "node_nccl_ms": "all NCCL"} if report["share"] else {"ms": "ms"}
+        titles |= {"kernel_ms": "in kernels", "floor_ms": "floor", "host_ms": "host busy"}
         titles |= {"launches": "launches", "collectives": "collectives", "collective_bytes": "their bytes"}
-        lines += ["", f"{'A step, or a prompt':<20}" + "".join(f"{title:>15}" for title in titles.values())]
+        lines += ["", f"{'ms a step or prompt':<20}" + "".join(f"{title:>12}" for title in titles.values())]
         for case in report["cases"]:
             cells = (_number(case.get(key), 2 if key.endswith("ms") else 0) for key in titles)
-            lines.append(f"{case['name']:<20}" + "".join(f"{cell:>15}" for cell in cells))
+            lines.append(f"{case['name']:<20}" + "".join(f"{cell:>12}" for cell in cells))
     if loop := report.get("closed_loop"):
         loop = {name: _number(value, 1 if isinstance(value, float) else 0) for name, value in loop.items()}
         lines += [
@@ -176,6 +182,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
             "  to the first token: {first_token_ms} ms; 99% within {first_token_p99_ms}".format(**loop),
             "  between tokens: {between_tokens_ms} ms; 99% of pauses within {pause_p99_ms}".format(**loop),
         ]
+        if report["share"]:
+            node = "  the node, modelled: {node_tokens_per_s} tokens/s; with all NCCL, {node_nccl_tokens_per_s}"
+            lines.append(node.format(**loop))
     for case in report["cases"]:
         if "kernels" in case:
             lines += ["", f"{case['name']}:", f"{'ms':>10}{'launches':>10}{'µs each':>10}"]

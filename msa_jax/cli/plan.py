@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from msa_jax.cli.memory import memory_share
 from msa_jax.cli.options import parse_draft, parse_mesh
+from msa_jax.engine.host.memory_share import memory_share
 
 _GIB = {"a100": 79, "h100": 79, "h200": 139}
 """What a program can have of each card, rounded down. The A100 is the 80 GB one."""

@@ -98,9 +98,7 @@ class Engine:
     def warmup(self, embeds: bool = False) -> None:
         """Compile every bucket. With `embeds`, also for prompts that hold embeddings."""
         with self._turn():
-            buckets = sorted(
-                {self.sizes.program(b, greedy) for b in self.scheduler.buckets for greedy in (True, False)}
-            )
+            buckets = sorted(variant for bucket in self.scheduler.buckets for variant in self.sizes.variants(bucket))
             self.runner.warm(buckets)
             if embeds:
                 self.runner.warm([bucket for bucket in buckets if bucket.chunk], embeds)

@@ -51,9 +51,12 @@ def select_blocks(
     index_dtype = cache_dtype("index_dtype", index_k.dtype if index_dtype is None else index_dtype, index_k.dtype)
     spans = _spans(op, lengths, index_q, block_size)
     # Selection reads no K or V, so those get a single channel.
-    cache = pk.init_cache(spans.page_table.size, groups, 1, index_dim, block_size, index_dtype=index_dtype)
+    backend = pk.Options.of(backend)
+    cache = pk.init_cache(
+        spans.page_table.size, groups, 1, index_dim, block_size, index_dtype=index_dtype, backend=backend
+    )
     unused = jnp.zeros((batch * width, groups, 1))
-    cache = pk.append(cache, unused, unused, _rows(index_k, spans), spans, backend="reference")
+    cache = pk.append(cache, unused, unused, _rows(index_k, spans), spans, backend=backend.with_backend("reference"))
     blocks = pk.select_blocks(
         _rows(index_q, spans), cache, spans, top_k, local_blocks=local_blocks, init_blocks=init_blocks, backend=backend
     )
@@ -91,7 +94,7 @@ def sparse_attention(
     spans = _spans(op, lengths, q, block_size)
     _check_blocks(op, blocks, k, spans)
     kv_dtype = parse_dtype("k.dtype", k.dtype, MODEL_DTYPES)
-    cache = pk.init_cache(spans.page_table.size, k.shape[2], k.shape[3], 0, block_size, kv_dtype)
+    cache = pk.init_cache(spans.page_table.size, k.shape[2], k.shape[3], 0, block_size, kv_dtype, backend=backend)
     cache = pk.append(cache, _rows(k, spans), _rows(v, spans), None, spans, backend=backend)
     out = pk.sparse_attention(_rows(q, spans), cache, _rows(blocks, spans), spans, scale=scale, backend=backend)
     return _batch(out, spans, fill=0)

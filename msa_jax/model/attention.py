@@ -79,7 +79,8 @@ class Attention(nnx.Module):
             raise ValueError("this attention is part of a sharded model; call the model, or load it with no mesh")
         batch, width, _ = x.shape
         spans = whole_sequences(lengths, batch, width, self.config.block_size)
-        context = LayerContext(Rows.of(spans, batch * width, self.config), self.init_cache(spans.page_table.size))
+        cache = self.init_cache(spans.page_table.size, backend=backend)
+        context = LayerContext(Rows.of(spans, batch * width, self.config), cache)
         return unpack(self.partial(pack(jnp.asarray(x), spans), context, backend=backend), spans)
 
     def partial(self, x: jax.Array, context: LayerContext, *, backend: pk.BackendLike = "auto") -> jax.Array:
@@ -89,9 +90,14 @@ class Attention(nnx.Module):
         return partial_result(self.out, self.collectives, heads.reshape(len(heads), -1), backend=backend)
 
     def init_cache(
-        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+        self,
+        num_pages: int,
+        kv_dtype: DTypeLike | None = None,
+        index_dtype: DTypeLike | None = None,
+        *,
+        backend: pk.BackendLike = "auto",
     ) -> pk.Cache:
-        return self._pages(num_pages, kv_dtype, 0, self.dtype)
+        return self._pages(num_pages, kv_dtype, 0, self.dtype, backend)
 
     def append(
         self, x: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.BackendLike = "auto"
@@ -148,7 +154,14 @@ class Attention(nnx.Module):
         groups = local_heads(self.config, self.collectives.layout).num_kv_heads
         return {"num_kv_heads": ("num_kv_heads", groups), "head_dim": ("head_dim", self.config.head_dim)}
 
-    def _pages(self, num_pages: int, kv_dtype: DTypeLike | None, index_dim: int, index_dtype: DTypeLike) -> pk.Cache:
+    def _pages(
+        self,
+        num_pages: int,
+        kv_dtype: DTypeLike | None,
+        index_dim: int,
+        index_dtype: DTypeLike,
+        backend: pk.BackendLike,
+    ) -> pk.Cache:
         return pk.init_cache(
             num_pages,
             num_kv_heads=local_heads(self.config, self.collectives.layout).num_kv_heads,
@@ -157,6 +170,7 @@ class Attention(nnx.Module):
             page_size=self.config.block_size,
             kv_dtype=cache_dtype("kv_dtype", kv_dtype, self.dtype),
             index_dtype=index_dtype,
+            backend=backend,
         )
 
 
@@ -186,22 +200,27 @@ class SparseAttention(Attention):
         self.index_k_norm = RMSNorm(config.index_dim, config)
 
     def init_cache(
-        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+        self,
+        num_pages: int,
+        kv_dtype: DTypeLike | None = None,
+        index_dtype: DTypeLike | None = None,
+        *,
+        backend: pk.BackendLike = "auto",
     ) -> pk.Cache:
         index_dtype = cache_dtype("index_dtype", index_dtype, self.index_dtype)
-        return self._pages(num_pages, kv_dtype, self.config.index_dim, index_dtype)
+        return self._pages(num_pages, kv_dtype, self.config.index_dim, index_dtype, backend)
 
     def select(self, index_q: jax.Array, cache: pk.Cache, rows: Rows, *, backend: pk.BackendLike = "auto") -> jax.Array:
         """The blocks that each row and group reads: int32 `[T, G, top_k]`, rising, then -1."""
-        return pk.select_blocks(
-            index_q,
-            cache,
-            rows.spans,
-            top_k=self.config.top_k,
-            local_blocks=self.config.local_blocks,
-            init_blocks=self.config.init_blocks,
-            backend=backend,
-        )
+        config = self.config
+
+        def select(index_q: jax.Array, spans: pk.Spans) -> jax.Array:
+            forced = {"local_blocks": config.local_blocks, "init_blocks": config.init_blocks}
+            return pk.select_blocks(index_q, cache, spans, config.top_k, **forced, backend=backend)
+
+        if rows.deal is None:
+            return select(index_q, rows.spans)
+        return rows.deal.select(select, index_q, config.num_kv_heads, self.collectives)
 
     def _attend(
         self, q: jax.Array, index_q: jax.Array | None, context: LayerContext, backend: pk.BackendLike

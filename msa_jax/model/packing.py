@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 import pallas_kernels as pk
 from msa_jax.config import ModelConfig
+from msa_jax.model.dealing import Deal
 from msa_jax.model.rope import rope_table
 
 
@@ -18,6 +19,7 @@ class Rows(NamedTuple):
     spans: pk.Spans
     live: jax.Array  # bool [T]
     rope: jax.Array  # float32 [T, rotary_dim]
+    deal: Deal | None = None  # If the `model` ranks share out the selection of blocks.
 
     @classmethod
     def of(cls, spans: pk.Spans, num_rows: int, config: ModelConfig) -> "Rows":

@@ -18,6 +18,7 @@ from msa_jax.config import ModelConfig
 from msa_jax.model.attention import SparseAttention, check_config_and_rngs
 from msa_jax.model.choices import Choices, Forced, all_groups, own_groups
 from msa_jax.model.context import LayerContext
+from msa_jax.model.dealing import Deal
 from msa_jax.model.dtypes import MODEL_DTYPES, cache_dtype, parse_dtype
 from msa_jax.model.forcing import as_batch
 from msa_jax.model.layer import DecoderLayer, MTPModule, run_layer
@@ -28,7 +29,7 @@ from msa_jax.model.selector import Rule, selectors
 from msa_jax.model.vocabulary import Embedding, OutputHead, Vocabulary
 from msa_jax.model.weights import axes_of, with_copies_tied
 from msa_jax.parallel.collectives import Collectives
-from msa_jax.parallel.mesh import DATA, Mesh
+from msa_jax.parallel.mesh import DATA, MODEL, Mesh
 from msa_jax.parallel.placement import placement
 
 
@@ -113,7 +114,7 @@ class Transformer(nnx.Module):
     ) -> tuple[jax.Array, list[Choices]]:
         if forced is not None:
             forced = jax.tree.map(lambda ids: pack(ids, spans, -1), own_groups(forced, self.config, self.collectives))
-        caches = self.init_cache(spans.page_table.size)
+        caches = self.init_cache(spans.page_table.size, backend=backend)
         trace = self.trace(pack(tokens, spans), caches, spans, forced=forced, backend=backend)
         choices = all_groups(trace.choices, self.config, self.collectives) if capture else []
         return self.logits(unpack(trace.hidden, spans)), jax.tree.map(lambda ids: unpack(ids, spans, -1), choices)
@@ -150,10 +151,17 @@ class Transformer(nnx.Module):
         return model
 
     def init_cache(
-        self, num_pages: int, kv_dtype: DTypeLike | None = None, index_dtype: DTypeLike | None = None
+        self,
+        num_pages: int,
+        kv_dtype: DTypeLike | None = None,
+        index_dtype: DTypeLike | None = None,
+        *,
+        backend: pk.BackendLike = "auto",
     ) -> tuple[pk.Cache, ...]:
         """Empty pages for each layer. The dtypes default to the model's `dtype` and `index_dtype`."""
-        return tuple(layer.attention.init_cache(num_pages, kv_dtype, index_dtype) for layer in self.layers)
+        return tuple(
+            layer.attention.init_cache(num_pages, kv_dtype, index_dtype, backend=backend) for layer in self.layers
+        )
 
     def forward(
         self, tokens: jax.Array, caches: Sequence[pk.Cache], spans: pk.Spans, *, backend: pk.BackendLike = "auto"
@@ -172,11 +180,13 @@ class Transformer(nnx.Module):
         backend: pk.BackendLike = "auto",
         embeddings: jax.Array | None = None,
         trace_once: bool = False,
+        deal: bool = False,
     ) -> Trace:
         """`forward`, keeping each layer's input and choices. Passing `forced` choices, one a layer, replays them.
 
         `embeddings` `[T, hidden]` take the place of the tokens' own. Under `jax.jit`, `trace_once` has layers that are
-        alike traced and lowered as one function, which saves most of the time that a compile cache cannot.
+        alike traced and lowered as one function, which saves most of the time that a compile cache cannot. In a decode
+        step on a mesh, `deal` has the `model` ranks share out the selection of blocks, by requests.
         """
 
         def run(layer: DecoderLayer, stream: Residual, cache: pk.Cache, rows: Rows, force: Choices | None) -> Any:
@@ -188,6 +198,8 @@ class Transformer(nnx.Module):
         if len(caches) != len(self.layers):
             raise ValueError(f"caches holds {len(caches)} caches; it must hold {len(self.layers)}, one for each layer")
         rows = Rows.of(spans, len(tokens), self.config)
+        if deal:
+            rows = rows._replace(deal=Deal.of(spans, len(tokens), self.collectives))
         backend = pk.Options.of(backend)
         if embeddings is None and not any(isinstance(x, jax.core.Tracer) for x in (tokens, rows.live)):
             check_tokens(np.asarray(tokens)[np.asarray(rows.live)], self.config)
@@ -208,6 +220,12 @@ class Transformer(nnx.Module):
     @property
     def mesh(self) -> Mesh | None:
         return self.collectives.mesh
+
+    @property
+    def selecting_ranks(self) -> int:
+        """How many ranks `trace(deal=True)` would share out the selection among."""
+        selects = any(self.config.sparse_layers) and not self.config.attend_densely
+        return self.collectives.size(MODEL) if selects else 1
 
     @property
     def output_head(self) -> Vocabulary:

@@ -75,7 +75,7 @@ class _Prompter(Drafter):
         return ()
 
     def propose(
-        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.Backend
+        self, model: Transformer, state: Any, confirmed: Confirmed, backend: pk.BackendLike
     ) -> tuple[jax.Array, Any]:
         positions = confirmed.end[:, None] + 1 + jnp.arange(self.num_tokens)
         return self.tokens[...].at[positions].get(mode="fill", fill_value=-1), state

@@ -28,6 +28,7 @@ def select_blocks(
 
     The first `init_blocks` blocks and the last `local_blocks` visible ones are always chosen, and count within
     `top_k`. The other places go to the highest `block_scores`. The lower id wins a tie, and NaN ranks as -inf.
+    All groups share the index keys, so on a mesh, `index_q` may hold other devices' groups too.
     """
     op = "select_blocks"
     check_at_least(op, 1, top_k=top_k)
@@ -36,8 +37,9 @@ def select_blocks(
         raise ValueError(f"{op}: local_blocks + init_blocks is {local_blocks + init_blocks}, above top_k, {top_k}")
     quota = Quota(int(top_k), int(local_blocks), int(init_blocks))
     index_q, pool, spans = _checked(op, index_q, cache, spans)
-    options, triton = Options.of(backend), triton_launch.select_unsupported(cache, top_k)
-    chosen = dispatch.choose(op, options, select_mgpu.unsupported(cache, quota), triton=triton)
+    groups = index_q.shape[1]
+    options, triton = Options.of(backend), triton_launch.select_unsupported(cache, groups, top_k)
+    chosen = dispatch.choose(op, options, select_mgpu.unsupported(cache, groups, quota), triton=triton)
     if chosen == "reference":
         return reference.select_blocks(index_q, pool, spans, quota=quota, platform=options.platform)
     if chosen == "triton":
@@ -63,7 +65,11 @@ def block_scores(index_q: jax.Array, cache: Cache, spans: Spans, *, backend: Bac
 
 def _checked(op: str, index_q: jax.Array, cache: Cache, spans: Spans) -> tuple[jax.Array, jax.Array, Spans]:
     pool = index_pool(op, cache)
-    check_array(op, "index_q", index_q, ("T", cache.num_kv_heads, cache.index_dim))
+    check_array(op, "index_q", index_q, ("T", "G", cache.index_dim))
+    if not index_q.shape[1] or index_q.shape[1] % cache.num_kv_heads:
+        raise ValueError(
+            f"{op}: index_q has {index_q.shape[1]} groups; it needs a multiple of the cache's {cache.num_kv_heads}"
+        )
     if isinstance(index_q, jax.core.Tracer) or isinstance(pool, jax.core.Tracer):
         index_q, pool = lax.stop_gradient((index_q, pool))  # a choice has no derivative
     return index_q, pool, checked_spans(op, spans, len(index_q), cache.page_size)

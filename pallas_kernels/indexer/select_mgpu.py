@@ -18,10 +18,10 @@ FEW_ROWS = 2048
 """Up to this many rows and groups, `topk_many_mgpu` would leave most multiprocessors idle."""
 
 
-def unsupported(cache: Cache, quota: Quota) -> str | None:
+def unsupported(cache: Cache, groups: int, quota: Quota) -> str | None:
     if not (quota.local_blocks >= 1 and quota.ranked >= 1 and quota.top_k <= 32):
         return f"the kernel needs a local block, a ranked block and a top_k of at most 32, not {quota}"
-    return at_most(groups=(cache.num_kv_heads, 64)) or needs(
+    return at_most(groups=(groups, 64)) or needs(
         page_size=(cache.page_size, (PAGE,)),
         index_dim=(cache.index_dim, (DIM,)),
         index_dtype=(cache.index_dtype, (FP8, BF16)),

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import whole_model
 from msa_jax import SamplingParams
 from msa_jax.bench import floor, loads
-from msa_jax.bench.cases import summed_by_kernel
+from msa_jax.bench.profile import summed_by_kernel
 from msa_jax.bench.random_model import Size, random_model
 from msa_jax.bench.share import Share
 from msa_jax.parallel.collectives import Collectives
@@ -48,7 +48,12 @@ def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_on
     assert 8 * 2 * hidden < decode["collective_bytes"] < 9 * 2 * hidden
     loop = report["closed_loop"]
     assert decode["ms"] > 0 and loop["first_token_ms"] > 0 and loop["between_tokens_ms"] > 0
-    assert 2 < loop["tokens_per_s"] / loop["prompts_per_s"] <= 8
+    assert loop["tokens_per_s"] / loop["prompts_per_s"] == pytest.approx(4, rel=0.03)  # It has run until steady.
+    # Five small sums in XLA's kernel, three calls of NCCL, and one more after each call's two steps.
+    assert decode["node_ms"] - decode["ms"] == pytest.approx((5 * 5.1 + 3.5 * 16) / 1e3)
+    assert decode["node_nccl_ms"] - decode["ms"] == pytest.approx(8.5 * 16 / 1e3)
+    assert prefill["node_ms"] - prefill["ms"] > 2 * (decode["node_ms"] - decode["ms"])  # A prompt takes two calls.
+    assert 1.99 * loop["tokens_per_s"] < loop["node_tokens_per_s"] < 2 * loop["tokens_per_s"]
 
     status, out, _ = msa(*arguments)
     assert status == 0 and "one device's share" in out and "decode 1 greedy" in out

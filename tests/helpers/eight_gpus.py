@@ -42,6 +42,8 @@ def traced_call(config, mesh, formats, bucket, sizes=SIZES):
     graph, state = nnx.split((model, None))
     weights, tree = jax.tree.flatten(state)
 
+    options = pk.Options.for_device(H100)
+
     def stacked(x, axes):
         count = math.prod(mesh.shape[axis] for axis in axes)
         return jax.ShapeDtypeStruct((count * len(x), *x.shape[1:]), x.dtype, sharding=NamedSharding(mesh, P(axes)))
@@ -49,16 +51,16 @@ def traced_call(config, mesh, formats, bucket, sizes=SIZES):
     def own_arrays():
         seats = step.Seats(np.zeros((sizes.max_batch, 1), np.int32), np.zeros(sizes.max_batch, np.int32))
         outputs = step.blank_outputs(bucket, sizes, config.hidden_size, "bfloat16", 0)
-        return step.State(model.init_cache(1111, "float8_e4m3fn"), None, seats), outputs
+        return step.State(model.init_cache(1111, "float8_e4m3fn", backend=options), None, seats), outputs
 
     own = jax.tree.map(lambda x: stacked(x, AXES), jax.eval_shape(own_arrays))
     inputs = step.Inputs(stacked(pack([], bucket, sizes, 1), AXES[:1]))
-    options, target = pk.Options.for_device(H100), Target(mesh, step_compiler_options("gpu", mesh))
+    target = Target(mesh, step_compiler_options("gpu", mesh))
     program = Program(graph, tree, tuple(x.sharding.spec for x in weights), sizes, options, target)
     return jitted_call(Compiled(program), bucket).trace(tuple(weights), *own, inputs)
 
 
-def launch_list(traced):
+def compiled_listings(traced):
     """What XLA would launch, a line each, indented by what holds it. And how XLA assigns the buffers."""
     with tempfile.TemporaryDirectory() as dump:
         traced.lower().compile({"xla_dump_to": dump, "xla_dump_hlo_module_re": "jit_call"})

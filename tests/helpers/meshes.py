@@ -3,6 +3,7 @@
 python -m tests.helpers.meshes SCENARIO ARGUMENT... prints its result as JSON.
 """
 
+import dataclasses
 import json
 import sys
 
@@ -31,6 +32,8 @@ def engine(source, mesh, every_bucket=False, **options):
     sizes = {"max_len": 80, "num_pages": 12, "max_batch": 3, "chunk_size": 32, "decode_steps": 2}
     llm = LLM(source, dtype="float32", index_dtype="float32", mesh=mesh, **sizes | options)
     del llm.engine.scheduler.buckets[: 0 if every_bucket else -2]  # Each costs a compilation.
+    # The `model` ranks deal out the selection in some steps, and not in others.
+    llm.engine.scheduler.sizes = dataclasses.replace(llm.engine.sizes, least_spared=1)
     return llm
 
 
@@ -59,6 +62,7 @@ def eight_devices(plain, quantized, saved, *names):
         runner, dtypes = llm.engine.runner, dict.fromkeys(("dtype", "index_dtype", "kv_dtype"), "float32")
         planned = budget(llm.model.config, stored_formats(source), runner.sizes, mesh, **dtypes)
         results[name] = answers(llm, everything=name == "2x4") | {
+            "dealt": sum(calls for bucket, calls in runner.calls.items() if bucket.dealt),
             "planned": [planned.weights, planned.page * llm.num_pages],
             "held": [bytes_on(last, runner.weights), bytes_on(last, runner.state.caches)],
         }

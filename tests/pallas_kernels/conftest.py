@@ -17,8 +17,8 @@ def has_triton_kernel(test):
 @pytest.fixture(params=["reference", "interpret", *ON_GPU])
 def backend(request):
     """Every back end is held to the same tests."""
-    if request.param == "interpret" and (jax.__version_info__ < (0, 12) or jax.default_backend() != "cpu"):
-        pytest.skip("the interpreter runs these kernels from JAX 0.12 on, on a CPU")
+    if request.param == "interpret" and jax.default_backend() != "cpu":
+        pytest.skip("the interpreter runs these kernels on a CPU")
     if request.param == "triton":
         pytest.importorskip("jax_triton")
         if not has_triton_kernel(request.node):

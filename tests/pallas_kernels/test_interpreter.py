@@ -46,7 +46,6 @@ def pass_along(waits, row):
     return kernel(jnp.arange(256).reshape(2, 128), jnp.array([row])).tolist()
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter runs these kernels from JAX 0.12 on")
 @pytest.mark.parametrize(("waits", "row", "message"), [("after", 1, "RACE DETECTED"), ("before", 2, "Out-of-bounds")])
 def test_a_planted_fault_raises(waits, row, message):
     command = [sys.executable, "-m", "tests.pallas_kernels.test_interpreter", waits, str(row)]

@@ -1,56 +1,23 @@
 import collections
 import functools
-import math
 import re
 
-import jax
 import numpy as np
 import pytest
-from flax import nnx
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import pallas_kernels as pk
 from msa_jax import LLM, SamplingParams, make_mesh
-from msa_jax.engine.device import step
-from msa_jax.engine.device.runner import compiled_call
-from msa_jax.engine.host.batch import pack
-from msa_jax.engine.host.buckets import Sizes
 from msa_jax.parallel import collectives
-from msa_jax.parallel.mesh import AXES, planned_mesh
+from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights import load_config
-from msa_jax.weights.formats import Formats, in_format
-from msa_jax.weights.parameters import abstract_model, fill, specs
-from msa_jax.weights.placing import shard_model
+from msa_jax.weights.formats import Formats
+from tests.helpers.eight_gpus import SIZES, traced_call
 
 
 def traced_m3(mesh, formats, bucket_index, greedy):
-    """The released config's call, traced from shapes alone."""
-    model = abstract_model(load_config("minimax-m3"), "bfloat16", "float8_e4m3fn")
-    sizes = Sizes(128, 2**17, 16, 2048, vocab_size=200064)
-    fill(model, {name: in_format(spec, formats.of(spec)) for name, spec in specs(model).items()})
-    model = shard_model(model, mesh)
-    graph, state = nnx.split((model, None))
-    (weights, tree), bucket = jax.tree.flatten(state), sizes.buckets()[bucket_index]._replace(greedy=greedy)
-
-    def stacked(x, axes):
-        count = math.prod(mesh.shape[axis] for axis in axes)
-        return jax.ShapeDtypeStruct((count * len(x), *x.shape[1:]), x.dtype, sharding=NamedSharding(mesh, P(axes)))
-
-    seats = step.Seats(np.zeros((16, 1), np.int32), np.zeros(16, np.int32))
-    own = jax.eval_shape(
-        lambda: (
-            step.State(model.init_cache(1111), None, seats),
-            step.blank_outputs(bucket, sizes, 6144, "bfloat16", 0),
-        )
-    )
-    own = jax.tree.map(lambda x: stacked(x, AXES), own)
-    inputs = step.Inputs(stacked(pack([], bucket, sizes, 1), AXES[:1]))
-    call = compiled_call(
-        step.Program(graph, tree, sizes, "mosaic"), bucket, mesh, tuple(x.sharding.spec for x in weights)
-    )
+    bucket = SIZES.buckets()[bucket_index]._replace(greedy=greedy)
     with pk.explain() as choices:
-        traced = call.trace(tuple(weights), *own, inputs)
+        traced = traced_call(load_config("minimax-m3"), mesh, formats, bucket)
     return traced, bucket, choices
 
 
@@ -93,21 +60,25 @@ def test_m3_lowers_for_eight_gpus_and_only_activations_travel(shape, formats, bu
     # The call is one manual region, so the compiler has nowhere to add a collective of its own.
     assert text.count("sdy.manual_computation") == 1
     rows, requests, expected = bucket.num_rows, bucket.num_requests, collections.Counter()
+    places = []
     if model > 1:
-        expected["sum", rows * 6144 * 2] = 2 * 60 + 1
+        expected["sum", model, rows * 6144 * 2] = 2 * 60 + 1
+        places += ["sum"] * (2 * 60 + 1)
         if greedy:
-            expected["gather", requests * 2 * 4] = 1
+            expected["gather", model, requests * 2 * 4] = 1
+            places += ["gather"]
         else:  # Each rank's tokens and their log-probabilities, and as many again for the 20 likeliest.
-            expected["exchange", requests * 200064 // model * 4] = 1
-            expected.update([("gather", requests // model * count * 4) for count in (1, 20)] * 2)
-    if data > 1:
-        routed = [("gather", rows * size) for size in (6144 * 2, 4 * 4, 4 * 4, 1)]
-        expected.update([*routed, ("scatter", data * rows * 6144 * 2)] * 57)
-    assert collections.Counter(collectives.count(traced.jaxpr.jaxpr)) == expected
+            expected["exchange", model, requests * 200064 // model * 4] = 1
+            expected["gather", model, requests // model * 2 * 21 * 4] = 1
+            places += ["exchange"] + ["gather"] * 4
+    if data > 1:  # A row travels with its four experts, their weights, and whether it is live.
+        expected["gather", data, rows * (6144 * 2 + 4 * 4 + 4 * 4 + 1)] = 57
+        expected["scatter", data, data * rows * 6144 * 2] = 57
+        places += (["gather"] * 4 + ["scatter"]) * 57
+    assert collections.Counter(collectives.transfers(traced.jaxpr.jaxpr)) == expected
     # A decode call loops over its steps, and nothing travels outside that loop.
     assert (bucket.steps > 1) == (bucket_index == 2)
-    places = [(kind, bucket.steps > 1) for kind, _ in expected.elements()]
-    assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted(places)
+    assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted((kind, bucket.steps > 1) for kind in places)
     assert not re.search("collective_permute|collective_broadcast", text)
 
 

@@ -9,6 +9,7 @@ import jax
 from msa_jax.config import ModelConfig
 from msa_jax.engine.device.step import SCORE_ROWS
 from msa_jax.engine.host.buckets import Sizes
+from msa_jax.engine.host.memory_share import JAX_SHARE, share_is_set
 from msa_jax.model import Transformer
 from msa_jax.parallel.mesh import DATA, Mesh, axis_size, from_each_process, local_heads
 from msa_jax.trees import num_bytes
@@ -38,7 +39,10 @@ def free_bytes(device: Any, mesh: Mesh | None = None) -> int:
     """Of `device`, or of the fullest device of `mesh` in any process, since all must come to the same sizes."""
     devices = mesh.local_devices if isinstance(mesh, jax.sharding.Mesh) else [device]
     if device.memory_stats():
-        free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+        # With no share set, the limit is the whole card, of which NCCL, compiled code and other programs need some.
+        share = 1 if share_is_set() else JAX_SHARE
+        each = (own.memory_stats() for own in devices)
+        free = min(int(share * stats["bytes_limit"]) - stats["bytes_in_use"] for stats in each)
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
     return min(from_each_process(free, mesh))

@@ -5,6 +5,7 @@ host longer than the step. So each bucket keeps its inputs and its outputs in pl
 call copy into the one and out of the other.
 """
 
+import collections
 import concurrent.futures
 import functools
 import operator
@@ -79,6 +80,8 @@ class Runner:
         self.state: Any = None
         self._rules: SeatRules | None = None
         self._buffers: dict[tuple[Bucket, bool], tuple[jax.Array, step.Outputs]] = {}
+        self.calls = collections.Counter[Bucket]()
+        """How often each bucket was launched."""
         self.restore()
 
     def take_weights(self) -> bool:
@@ -121,6 +124,7 @@ class Runner:
 
         state, outputs = self._call(bucket)(self.weights, state, outputs, inputs._replace(packed=packed))
 
+        self.calls[bucket] += 1
         self.state = state._replace(rules=None)
         self._rules = state.rules or self._rules
         self._buffers[key] = packed, outputs

@@ -97,7 +97,7 @@ def _step(
 ) -> tuple[State, Results, jax.Array]:
     model, drafter = program.modules(weights)
     tokens, spans, drafts = _gather_rows(bucket, batch, state.seats)
-    trace, chosen = _forward(model, tokens, state.caches, spans, inputs, program.options)
+    trace, chosen = _forward(model, tokens, state.caches, spans, inputs, program.options, bucket.dealt)
 
     # A chunk of a prompt yields a token from its last row, and a seat from each of its rows.
     drafted = (drafts >= 0).sum(axis=1, dtype=jnp.int32)
@@ -146,7 +146,7 @@ def _gather_rows(bucket: Bucket, batch: Batch, seats: Seats) -> tuple[jax.Array,
 
 
 def _forward(
-    model: Transformer, tokens: jax.Array, caches: Any, spans: pk.Spans, inputs: Inputs, options: pk.Options
+    model: Transformer, tokens: jax.Array, caches: Any, spans: pk.Spans, inputs: Inputs, options: pk.Options, deal: bool
 ) -> tuple[Trace, jax.Array | None]:
     """Run the model. With tapes to obey, also return every row's blocks and experts."""
     config, replay, forced, embeddings = model.config, inputs.replay, None, None
@@ -157,7 +157,9 @@ def _forward(
         forced = own_groups(from_table(table, config), config, model.collectives)
     if inputs.embeddings is not None:
         embeddings = jnp.where(inputs.embeddings.given[:, None], inputs.embeddings.vectors, model.embed(tokens))
-    trace = model.trace(tokens, caches, spans, forced=forced, backend=options, embeddings=embeddings, trace_once=True)
+    trace = model.trace(
+        tokens, caches, spans, forced=forced, backend=options, embeddings=embeddings, trace_once=True, deal=deal
+    )
     if replay is None:
         return trace, None
     return trace, to_table(all_groups(trace.choices, config, model.collectives), config, len(tokens), jnp)

@@ -1,6 +1,7 @@
 """The engine's static sizes, and the few programs that are compiled for them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msa_jax.checks import checked_int
@@ -21,6 +22,8 @@ class Bucket(NamedTuple):
     steps: int = 1
     greedy: bool = False
     """Whether it only finds the largest logit, which spares the sampler, and on a mesh, exchanging the logits."""
+    dealt: bool = False
+    """Whether the `model` ranks share out the selection of blocks. Only a bucket that decodes may."""
 
     @property
     def max_q_len(self) -> int:
@@ -41,6 +44,10 @@ class Sizes:
     vocab_size: int = 0
     greedy_batch: int = 1
     """A bucket for up to this many requests has a greedy twin. On a GPU, a larger step hardly notices the sampler."""
+    selecting_ranks: int = 1
+    """How many `model` ranks can share out the selection of blocks."""
+    least_spared: int = 2**19
+    """Sharing it out repays its two sums a layer once it spares a device the index keys of this many tokens."""
 
     @property
     def width(self) -> int:
@@ -72,9 +79,24 @@ class Sizes:
         decode = [Bucket(0, batch, batch * self.width, self._steps(batch)) for batch in batches]
         return decode + [Bucket(chunk, self.max_batch, self._rows(chunk)) for chunk in chunks]
 
-    def program(self, bucket: Bucket, greedy: bool) -> Bucket:
-        """What runs a step of this bucket, given whether all of its requests are `greedy`."""
-        return bucket._replace(greedy=greedy and bucket.num_requests <= self.greedy_batch)
+    def variant(self, bucket: Bucket, greedy: bool, contexts: Sequence[Sequence[int]] = ()) -> Bucket:
+        """What runs a call of this bucket.
+
+        `greedy` says whether all of its requests are, and `contexts` holds their lengths for each `data` rank.
+        """
+        dealt = not bucket.chunk and self.selecting_ranks > 1 and self._spared(contexts) >= self.least_spared
+        return bucket._replace(greedy=greedy and bucket.num_requests <= self.greedy_batch, dealt=dealt)
+
+    def variants(self, bucket: Bucket) -> set[Bucket]:
+        """All that `variant` can make of it."""
+        longest = [[self.max_len] * bucket.num_requests]
+        return {self.variant(bucket, greedy, contexts) for greedy in (True, False) for contexts in ((), longest)}
+
+    def _spared(self, contexts: Sequence[Sequence[int]]) -> int:
+        """A step takes as long as its fullest device. Dealt, that is about the one with the longest request."""
+        whole = max(map(sum, contexts), default=0)
+        dealt = max((sum(sorted(lengths, reverse=True)[:: self.selecting_ranks]) for lengths in contexts), default=0)
+        return whole - dealt
 
     def _steps(self, batch: int) -> int:
         """A call must outlast the host's work for the next, and yet an arriving prompt waits for up to two calls.

@@ -130,11 +130,15 @@ class Rank:
     def _is_time_to_admit(self) -> bool:
         """A step with a prompt costs far more than one without, so a full batch waits until it can seat several.
 
-        It does not keep a client waiting that has a claim to another's seat, or that has lost its own.
+        A prompt that fills a call by itself gains nothing by that. Nor is a client kept waiting that has a claim
+        to another's seat, or that has lost its own.
         """
         if not (self._seats and (request := self._next())):
             return False
         if len(self._seats) >= min(len(self.waiting), self.sizes.max_batch // 8) or self._may_displace(request):
+            return True
+        cached = len(self._reusable_pages(request)) * self.sizes.page_size
+        if len(request.tokens) - cached >= self.sizes.chunk_size:
             return True
         return any(head.client is not None and head.prefill_len for head in self.waiting.heads())
 

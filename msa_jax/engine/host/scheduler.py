@@ -76,7 +76,8 @@ class Scheduler:
             if span.emits:
                 span.request.in_flight += bucket.steps
                 _consult(span, self.sizes)
-        return Plan(self.sizes.program(bucket, all(span.request.greedy for span in spans)), by_rank)
+        contexts = [[span.start for span in spans] for spans in by_rank]
+        return Plan(self.sizes.variant(bucket, all(span.request.greedy for span in spans), contexts), by_rank)
 
     def _decode_bucket(self, decoders: list[list[Request]]) -> Bucket:
         count = max(map(len, decoders))

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import gc
+import os
 import types
 import weakref
 from unittest import mock
@@ -180,7 +181,16 @@ def test_a_stream_that_shared_the_interrupted_step_is_told(monkeypatch):
         list(stream)
 
 
-def test_the_pool_is_sized_from_a_gpus_free_memory():
+def test_a_plan_takes_three_quarters_of_a_card_unless_a_share_is_set(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    gpu = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 50 << 30})
+    assert memory.free_bytes(gpu) == 10 << 30
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.9"  # Then the limit is that share already.
+    assert memory.free_bytes(gpu) == 30 << 30
+
+
+def test_the_pool_is_sized_from_a_gpus_free_memory(monkeypatch):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
     model = abstract_model(ModelConfig().first_layers(4), "bfloat16", "float8_e4m3fn")
     page, sizes = 128 * (4 * 2048 + 128), Sizes(128, 2**20, 128, 8192)
 

@@ -91,3 +91,12 @@ def test_shorter_prompts_without_end_leave_a_long_one_every_other_call():
     short = [submit(engine, client, [client % 4, client // 4] + [3] * 298, 1)[0] for client in range(16)]
     assert steps_until(engine, lambda: short[0].finish_reason) <= 4
     assert steps_until(engine, lambda: long.finish_reason) <= 6
+
+
+@pytest.mark.parametrize(("length", "seated"), [(255, False), (256, True)])
+def test_a_free_seat_waits_for_others_unless_its_prompt_fills_a_call(length, seated):
+    engine = stand_in_engine(SIZES, 3000)
+    running = submit(engine, None, [1], 3) + submit(engine, None, [2], 90, n=15)
+    first, _ = submit(engine, None, [3] * length, 90, n=2)
+    steps_until(engine, lambda: len(running[1].tokens) > 20)
+    assert (first.seat is not None) == seated

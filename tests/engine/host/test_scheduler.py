@@ -205,8 +205,18 @@ def test_blank_pages_go_first_and_then_the_end_of_the_oldest_prefix():
 
 def test_on_a_gpu_only_a_lone_request_has_a_greedy_program():
     sizes = Sizes(128, 32768, 128, 8192)
-    assert [bucket.num_requests for bucket in sizes.buckets() if sizes.program(bucket, True).greedy] == [1]
-    assert not sizes.program(sizes.buckets()[0], False).greedy
+    assert [bucket.num_requests for bucket in sizes.buckets() if sizes.variant(bucket, True).greedy] == [1]
+    assert not sizes.variant(sizes.buckets()[0], False).greedy
+
+
+def test_selection_is_dealt_out_only_where_that_spares_the_fullest_device_many_keys():
+    sizes = Sizes(128, 2**20, 128, 8192, selecting_ranks=8)
+    (_, _, decode, *_, prompt), long = sizes.buckets(), [2**17] * 16
+    assert sizes.variant(decode, False, [long]).dealt and sizes.variant(decode, False, [[], long]).dealt
+    for contexts in [[2**13] * 16], [[2**20]], [[2**20] + [2**13] * 15], [[2**16] * 16, [2**20]]:
+        assert not sizes.variant(decode, False, contexts).dealt
+    assert not sizes.variant(prompt, False, [long]).dealt
+    assert [len(sizes.variants(bucket)) for bucket in sizes.buckets()] == [2, 2, 2, 2, 2, 1, 1, 1]
 
 
 def test_the_default_gpu_ladder_is_short():

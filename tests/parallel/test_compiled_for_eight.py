@@ -1,0 +1,53 @@
+"""XLA compiles three of M3's layers for eight H100s on NVLink. It needs the `cuda` extra, and no GPU."""
+
+import collections
+import re
+
+import pytest
+
+from msa_jax import ModelConfig
+from msa_jax.bench.charges import in_own_kernel
+from msa_jax.engine.host.buckets import Bucket
+from msa_jax.parallel.collectives import transfers
+from msa_jax.weights.formats import Formats
+from tests.helpers.eight_gpus import compiled_listings, node, traced_call
+
+pytest.importorskip("jax_cuda13_plugin")
+
+LAYERS = ModelConfig(sparse_layers=(False, True, True), moe_layers=(False, True, True))
+NCCL_CALLS = {"sum": "kAllReduce", "gather": "kAllGather", "scatter": "kReduceScatter", "exchange": "kAllToAll"}
+COLLECTIVES = {"kCollectiveKernel", *NCCL_CALLS.values()}
+
+
+def compiled(shape, bucket):
+    """The launches, once it is seen that the collectives among them are those that `msa bench` charges for."""
+    traced = traced_call(LAYERS, node(*shape), Formats("mxfp8", "nvfp4"), bucket)
+    launches, buffers = compiled_listings(traced)
+    charged = ["kCollectiveKernel" if in_own_kernel(x) else NCCL_CALLS[x.kind] for x in transfers(traced.jaxpr.jaxpr)]
+    launched = [kind for kind in re.findall(r"\d+: (k\w+)", launches) if kind in COLLECTIVES]
+    assert collections.Counter(launched) == collections.Counter(charged)
+    # With a colour, the temporaries would lie in the memory for collectives, which cannot grow.
+    (temporaries,) = re.findall(r"^allocation .*preallocated-temp", buffers, re.MULTILINE)
+    assert "color" not in temporaries
+    return launches
+
+
+@pytest.mark.parametrize(
+    ("shape", "bucket"),
+    [
+        ((1, 8), Bucket(0, 16, 16, steps=8, dealt=True)),
+        ((2, 4), Bucket(0, 16, 16, steps=8)),
+        pytest.param((1, 8), Bucket(0, 1, 1, steps=16, greedy=True), marks=pytest.mark.slow),
+        pytest.param((8, 1), Bucket(0, 16, 16, steps=8), marks=pytest.mark.slow),
+    ],
+)
+def test_a_decode_step_is_one_graph(shape, bucket):
+    (loop,) = re.findall(r"^  body:\n((?:    .*\n)+)", compiled(shape, bucket), re.MULTILINE)
+    assert re.findall(r"^    \d+: (k\w+)", loop, re.MULTILINE) == ["kCommandBuffer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 8), (2, 4), (4, 2)])
+@pytest.mark.parametrize("rows", [336, 352])
+def test_the_charges_know_where_xla_turns_to_nccl(shape, rows):
+    compiled(shape, Bucket(rows - 16, 16, rows))
