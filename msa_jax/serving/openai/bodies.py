@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from msa_jax.checks import checked_bool, checked_choice, checked_int, invalid
@@ -10,7 +10,7 @@ from msa_jax.engine.host.params import MAX_LOGPROBS, SamplingParams
 from msa_jax.frontend.chat.template import Chat
 from msa_jax.serving.openai import hints
 from msa_jax.serving.openai.hints import checked_object
-from msa_jax.serving.openai.objects import check_depth
+from msa_jax.serving.openai.objects import MAX_VALUES, check_count, check_depth
 
 CHAT_URL = "/v1/chat/completions"
 TEXT_URL = "/v1/completions"
@@ -81,8 +81,8 @@ def read_body(url: Any, given: Any, defaults: SamplingParams) -> Body:
     body = (_chat_body if url == CHAT_URL else _text_body)(fields, _settings(fields), defaults)
     if fields.get("best_of", body.params.n) != body.params.n:
         raise invalid("best_of", fields["best_of"], "equal to n, or left out")
-    if not isinstance(salt := fields.get("cache_salt", ""), str):
-        raise invalid("cache_salt", salt, "a string")
+    if not isinstance(salt := fields.get("cache_salt", ""), str) or len(salt) > 1024:
+        raise invalid("cache_salt", salt, "a string of up to 1024 characters")
     if (size := sum(map(len, body.params.stop))) > _STOP_CHARACTERS:
         raise ValueError(f"stop has {size} characters in all; the limit is {_STOP_CHARACTERS}")
     stream_options = checked_object("stream_options", fields.get("stream_options", {}))
@@ -124,6 +124,8 @@ def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: Sampl
     if "messages" not in fields:
         raise ValueError("messages is missing")
     hints.check_neutral(fields, {"echo": False, "add_special_tokens": False})
+    arguments = ",".join(_arguments_in(fields["messages"])).encode(errors="replace")
+    check_count("the JSON of the calls' arguments", arguments, MAX_VALUES)
     if "max_completion_tokens" in fields:
         settings["max_tokens"] = checked_int("max_completion_tokens", whole(fields["max_completion_tokens"]), 1)
     top = checked_int("top_logprobs", whole(fields.get("top_logprobs", 0)), 0, MAX_LOGPROBS)
@@ -146,6 +148,17 @@ def _chat_body(fields: dict[str, Any], settings: dict[str, Any], defaults: Sampl
         hide_reasoning=excluded or not checked_bool("include_reasoning", fields.get("include_reasoning", True)),
         template_hints=template_hints,
     )
+
+
+def _arguments_in(messages: Any) -> Iterator[str]:
+    """They are JSON within strings, so a count of the body's values misses theirs. Nothing has been checked yet."""
+
+    def objects_in(value: Any) -> list[dict[str, Any]]:
+        return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+    for message in objects_in(messages):
+        functions = [call.get("function", call) for call in objects_in(message.get("tool_calls"))]
+        yield from (each["arguments"] for each in objects_in(functions) if isinstance(each.get("arguments"), str))
 
 
 def _text_body(fields: dict[str, Any], settings: dict[str, Any], defaults: SamplingParams) -> Body:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,12 +56,21 @@ class Exchange:
         model: str,
         image_folder: Path | None = None,
         before_image: "BeforeImage | None" = None,
+        between_prompts: Callable[[Any], None] = lambda prompt: None,
     ) -> None:
-        """Checks and tokenizes the prompts. Nothing is submitted. Without `image_folder`, no file is read."""
+        """Checks and tokenizes the prompts. Nothing is submitted. Without `image_folder`, no file is read.
+
+        `between_prompts` is given each prompt but the first. Like `before_image`, it may wait or raise.
+        """
         self.body = body
+        self.requests: list[Request] = []
+        """One for each choice, in their order."""
         try:
-            self.requests = _requests(frontend, body, image_folder, before_image)
-            """One for each choice, in their order."""
+            for index, prompt in enumerate(body.prompts):
+                if index:
+                    between_prompts(prompt)
+                with naming_prompt(index):
+                    self.requests += _requests(frontend, body, prompt, image_folder, before_image)
         except PromptTooLong as error:
             words = f"This model's maximum context length is {frontend.max_len} tokens"
             raise ContextLengthExceeded(f"{words}: {error}") from None
@@ -174,21 +183,18 @@ class Exchange:
 
 
 def _requests(
-    frontend: Frontend, body: Body, image_folder: Path | None, before_image: "BeforeImage | None"
+    frontend: Frontend, body: Body, prompt: Any, image_folder: Path | None, before_image: "BeforeImage | None"
 ) -> list[Request]:
-    requests = []
-    for index, prompt in enumerate(body.prompts):
-        if variables := read_by(getattr(frontend.codec.tokenizer, "chat_template", ""), body.template_hints):
-            prompt = dataclasses.replace(prompt, chat_template_kwargs=variables | (prompt.chat_template_kwargs or {}))
-        with naming_prompt(index):
-            requests += frontend.requests(
-                prompt,
-                body.params,
-                body.stream,
-                score_only=body.score_only,
-                image_folder=image_folder,
-                before_image=before_image,
-            )
+    if variables := read_by(getattr(frontend.codec.tokenizer, "chat_template", ""), body.template_hints):
+        prompt = dataclasses.replace(prompt, chat_template_kwargs=variables | (prompt.chat_template_kwargs or {}))
+    requests = frontend.requests(
+        prompt,
+        body.params,
+        body.stream,
+        score_only=body.score_only,
+        image_folder=image_folder,
+        before_image=before_image,
+    )
     if body.cache_salt:
         salt = hashlib.sha256(body.cache_salt.encode()).digest()
         for request in requests:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 _MAX_DEPTH = 100
-_MAX_VALUES = 2**21
-_MAX_STRINGS_AND_CONTAINERS = 2**18
+MAX_VALUES = 2**18
+MAX_VALUES_WITH_IDS = 2**21
+"""Where prompts may be token ids. Strings, lists and objects cost far more, and keep the lower limit."""
 _ITEMS_AT_ONCE = 128
 
 
@@ -27,18 +28,18 @@ def parse_object(what: str, data: bytes) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def check_count(what: str, data: bytes) -> None:
+def check_count(what: str, data: bytes, max_values: int) -> None:
     """Refuses JSON that holds too many values, without parsing it: three bytes can become sixty in Python."""
-    if len(data) <= _MAX_STRINGS_AND_CONTAINERS:
+    if len(data) <= MAX_VALUES:
         return
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quotes = text == ord('"')
     outside = ~np.logical_xor.accumulate(quotes)
     commas, lists, objects = (np.count_nonzero((text == ord(mark)) & outside) for mark in ",[{")
-    if (count := np.count_nonzero(quotes) // 2 + lists + objects) > _MAX_STRINGS_AND_CONTAINERS:
-        raise ValueError(f"{what} holds {count} strings, lists and objects; the limit is {_MAX_STRINGS_AND_CONTAINERS}")
-    if commas >= _MAX_VALUES:
-        raise ValueError(f"{what} holds more than {_MAX_VALUES} values, which is the limit")
+    if (count := np.count_nonzero(quotes) // 2 + lists + objects) > MAX_VALUES:
+        raise ValueError(f"{what} holds {count} strings, lists and objects; the limit is {MAX_VALUES}")
+    if commas >= max_values:
+        raise ValueError(f"{what} holds more than {max_values} values, which is the limit")
 
 
 def json_pieces(value: Any) -> Iterator[str]:

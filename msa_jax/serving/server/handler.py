@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.frontend.completion import Completion
 from msa_jax.frontend.requests import Frontend
-from msa_jax.serving.openai.bodies import Body, read_body
+from msa_jax.serving.openai.bodies import CHAT_URL, Body, read_body
 from msa_jax.serving.openai.exchange import Exchange
-from msa_jax.serving.openai.objects import check_count, json_pieces, parse_object
+from msa_jax.serving.openai.objects import MAX_VALUES, MAX_VALUES_WITH_IDS, check_count, json_pieces, parse_object
 from msa_jax.serving.server import limits
 from msa_jax.serving.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from msa_jax.serving.server.lanes import Lanes, Work
@@ -111,34 +111,43 @@ class Handler(Response):
 
     async def _prepare(self, data: bytes) -> Exchange:
         """Before each stage it claims what the stage may need."""
-        shared, size = self._shared, len(data)
+        shared, work, size = self._shared, self._work, len(data)
         self._places.set(choices=1)
-        body = await self._work.run(size * _TO_PARSE_A_BYTE, lambda: self._parse(data))
+        body = await work.run(size * _TO_PARSE_A_BYTE, lambda: self._parse(data))
 
         self._places.set(choices=body.num_choices)
         # The prompts' lengths are not known yet, but no text has more tokens than bytes. Each sample copies them.
         self._memory.set(choices=4 * body.params.n * min(size, len(body.prompts) * shared.frontend.max_len))
         self._memory.set(grammars=body.num_choices * limits.bytes_for_grammar(body))
-        seconds = size * _TO_TOKENIZE_A_BYTE + body.num_choices * _TO_MAKE_A_CHOICE
-        seconds += len(body.prompts) * limits.grammar_size(body) * _TO_COMPILE_A_CHARACTER
-        make = functools.partial(Exchange, shared.frontend, body, shared.model_name, before_image=self._before_image)
-        exchange = await self._work.run(seconds, make)
+
+        def seconds_for(prompt: Any) -> float:
+            tokenizing = (size if body.is_chat else len(prompt)) * _TO_TOKENIZE_A_BYTE
+            return tokenizing + body.params.n * _TO_MAKE_A_CHOICE + compiling
+
+        def make() -> Exchange:
+            return Exchange(
+                shared.frontend,
+                body,
+                shared.model_name,
+                before_image=lambda header: work.call_in_loop(self._wait_to_decode(header)),
+                between_prompts=lambda prompt: work.call_in_loop(work.go_on_for(seconds_for(prompt))),
+            )
+
+        compiling = limits.grammar_size(body) * _TO_COMPILE_A_CHARACTER
+        exchange = await work.run(seconds_for(body.prompts[0]), make)
 
         self._memory.set(decoding=0, choices=_bytes_for(exchange, limits.TOKENS_CLAIMED_AHEAD))
         return exchange
 
     def _parse(self, data: bytes) -> Body:
-        check_count("the body", data)
+        check_count("the body", data, MAX_VALUES if self._url == CHAT_URL else MAX_VALUES_WITH_IDS)
         return read_body(self._url, parse_object("the body", data), self._shared.defaults)
 
-    def _before_image(self, header: "Header") -> None:
-        async def wait_and_claim() -> None:
-            self._memory.set(decoding=0)
-            await self._work.go_on_for(header.num_pixels * _TO_DECODE_A_PIXEL)
-            self._image_bytes += header.resized_bytes
-            self._memory.set(decoding=header.decoding_bytes, images=self._image_bytes)
-
-        self._work.call_in_loop(wait_and_claim())
+    async def _wait_to_decode(self, header: "Header") -> None:
+        self._memory.set(decoding=0)
+        await self._work.go_on_for(header.num_pixels * _TO_DECODE_A_PIXEL)
+        self._image_bytes += header.resized_bytes
+        self._memory.set(decoding=header.decoding_bytes, images=self._image_bytes)
 
     async def _claim_as_it_grows(self, exchange: Exchange, ticket: Ticket) -> None:
         while True:

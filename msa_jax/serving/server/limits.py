@@ -64,7 +64,7 @@ def bytes_for_choices(body: Body, prompt_tokens: int, new_tokens: int) -> int:
 
 def bytes_for_grammar(body: Body) -> int:
     """For one choice's copy of the matcher."""
-    return 64 * grammar_size(body)
+    return 16 * grammar_size(body)
 
 
 def grammar_size(body: Body) -> int:

@@ -148,7 +148,7 @@ def test_openais_lines_get_openais_records_and_resume(msa, job, monkeypatch):
     monkeypatch.setattr(msa_jax, "LLM", lambda *_, **__: scripted_llm())
     text = {"url": "/v1/completions", "prompt": "a", "ignore_eos": True}
     good = [
-        openai_line("call", **CHAT, logprobs=True, prompt_cache_retention="24h"),
+        openai_line("call", **CHAT, logprobs=True, prompt_cache_retention="24h", verbosity="low"),
         openai_line("seeded", **text, seed=3),
         *(openai_line(name, **text) for name in ("fresh", "fresh too")),
         openai_line("two", **text | {"prompt": [SCRIPT[0], "b"]}, echo=True, max_tokens=1),
@@ -159,6 +159,7 @@ def test_openais_lines_get_openais_records_and_resume(msa, job, monkeypatch):
         "method is 'GET'": openai_line("c", messages=HI) | {"method": "GET"},
         "the limit is 1024": openai_line("d", **text | {"prompt": ["a", "b"]}, n=1000),
         "unclosed group": openai_line("e", messages=HI, structured_outputs={"regex": "("}),
+        "maximum context length": openai_line("f", messages=[{"role": "user", "content": "a" * 400}]),
         "custom_id is missing": {"prompt": "a"},
     }
     job.input.write_text("{broken\n" + jsonl([*good, *bad.values()]))
@@ -183,3 +184,4 @@ def test_openais_lines_get_openais_records_and_resume(msa, job, monkeypatch):
         assert record["response"]["status_code"] == 400
         assert message in BatchError.model_validate(record["error"]).message
         assert message in ErrorObject.model_validate(record["response"]["body"]["error"]).message
+        assert (record["error"]["code"] == "context_length_exceeded") == ("context" in message)

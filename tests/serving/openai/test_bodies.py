@@ -188,13 +188,14 @@ def strings_and_containers(value):
 @given(JSON)
 def test_json_is_counted_without_parsing_and_written_in_pieces(value):
     count = strings_and_containers(value)
-    with mock.patch.multiple(objects, _MAX_STRINGS_AND_CONTAINERS=count, _ITEMS_AT_ONCE=2):
-        objects.check_count("it", json.dumps(value).encode())
+    with mock.patch.multiple(objects, MAX_VALUES=count, _ITEMS_AT_ONCE=2):
+        objects.check_count("it", json.dumps(value).encode(), 10**6)
         with pytest.raises(ValueError, match=f"it holds {count + 1} strings, lists and objects"):
-            objects.check_count("it", json.dumps([value]).encode())
+            objects.check_count("it", json.dumps([value]).encode(), 10**6)
         assert "".join(objects.json_pieces(iter([value, {"a": value}]))) == json.dumps([value, {"a": value}])
 
 
-def test_too_many_numbers_are_refused():
-    with pytest.raises(ValueError, match="more than 2097152 values"):
-        objects.check_count("it", b"[" + b"0," * 2**21 + b"0]")
+def test_values_within_the_calls_arguments_count_too():
+    call = {"id": "a", "function": {"name": "a", "arguments": json.dumps({"a": [0] * 100_000})}}
+    with pytest.raises(ValueError, match="arguments holds more than 262144 values"):
+        exchange({"messages": [{"role": "assistant", "tool_calls": [call] * 3}]})

@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+import threading
 
 from msa_jax.serving.server import limits, transfer
 
@@ -43,6 +44,26 @@ def test_stalled_uploads_take_no_place_and_end_at_a_deadline(serve, monkeypatch)
     status, answer = served.post(b"{", {"Content-Length": "9"})
     assert status == 408 and "paused" in answer["error"]["message"]
     served.connections.close()
+    assert_gives_everything_back(served)
+
+
+def test_preparation_is_dropped_with_its_client(serve, monkeypatch):
+    served, prepared, release = serve(), [], threading.Event()
+    requests = served.frontend.requests
+
+    def slowly(prompt, *arguments, **options):
+        prepared.append(prompt)
+        release.wait()
+        return requests(prompt, *arguments, **options)
+
+    monkeypatch.setattr(served.frontend, "requests", slowly)
+    leaving = served.start({"prompt": [[1], [2], [3]]})
+    served.wait_for(lambda: prepared)
+    leaving.close()
+    served.wait_for(lambda: served.metric('msa_requests_total{status="499"}'))
+    release.set()
+    assert served.post({"prompt": [0]})[0] == 200
+    assert prepared == [[1], [0]]
     assert_gives_everything_back(served)
 
 

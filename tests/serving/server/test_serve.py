@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from msa_jax import SamplingParams, save_model
-from tests.helpers.chats import ARGUMENTS, READ, SIZES, THINKING, WORDS, m3_tokenizer, scripted_llm, scripted_model
+from tests.helpers.chats import ARGUMENTS, NS, READ, SIZES, THINKING, WORDS, m3_tokenizer, scripted_llm, scripted_model
 from tests.helpers.engines import prompt
 from tests.helpers.schemas import chain
 
@@ -145,6 +145,24 @@ def test_a_response_format(client):
     options = {"max_completion_tokens": 200, "extra_body": {"chat_template_kwargs": THINKING}}
     (choice,) = client.chat.completions.parse(model="m", messages=HI, response_format=Answer, **options).choices
     assert isinstance(choice.message.parsed, Answer) and choice.message.reasoning == "Let me look."
+
+
+def test_an_agents_request_with_tools_a_schema_and_two_system_messages(client):
+    instructions = [{"role": "system", "content": text} for text in ("Be brief.", "Be kind.")]
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "read"}}]}
+    (choice,) = client.chat.completions.create(
+        model="m",
+        messages=[*instructions, *HI],
+        tools=[READ],
+        tool_choice={"type": "allowed_tools", "allowed_tools": allowed},
+        response_format={"type": "json_object"},
+        max_tokens=40,
+        temperature=0,
+        reasoning_effort="high",
+        extra_body={"thinking": {"type": "enabled"}, "reasoning_split": True, "return_token_ids": True},
+    ).choices
+    assert choice.message.reasoning == "Let me look."
+    assert f'{NS}<invoke name="read">' in m3_tokenizer(WORDS).decode(choice.token_ids)
 
 
 def test_defaults_are_the_checkpoints_with_a_fresh_seed(client):
