@@ -9,6 +9,9 @@ import llguidance
 
 from msa_jax.frontend.schemas.normal import LIST_OF_SUBSCHEMAS, NOTHING, ONE_SUBSCHEMA, SUBSCHEMAS_BY_KEY, Part, Schema
 
+MAX_PATTERN_OPERATORS = 2000
+"""Of groups and quantifiers. One mask takes time in the square of their number, which compiling does not show."""
+
 _JSON_OPTIONS = {
     # With no bound, a model that would rather say something else writes blanks until its tokens run out.
     "whitespace_pattern": r"[ \t\n]{1,20}",
@@ -42,8 +45,7 @@ def json_grammar(schema: Schema) -> str:
 
 
 def regex_grammar(pattern: str) -> str:
-    if re.sub(r"(?s)\\.", "", pattern).endswith("\\"):
-        raise ValueError("the regex ends in a lone backslash")
+    _check_pattern(pattern)
     return _grammar(f"/{llguidance.regex_to_lark(_with_portable_classes(pattern, _REGEX_CLASSES), '')}/")
 
 
@@ -70,13 +72,24 @@ def _for_llguidance(part: Part) -> Any:
             changed[keyword] = [_for_llguidance(member) for member in value]
         elif keyword in SUBSCHEMAS_BY_KEY:
             changed[keyword] = {key: _for_llguidance(member) for key, member in value.items()}
+    for pattern in part.get("patternProperties", ()):
+        _check_pattern(pattern)
     if "pattern" in part:
+        _check_pattern(part["pattern"])
         changed["pattern"] = _with_portable_classes(part["pattern"], _SCHEMA_CLASSES)
     if "format" in part and part["format"] not in _KNOWN_FORMATS:
         del changed["format"]
     if patterns := _FORMAT_PATTERNS.get(part.get("format", "")):
         changed["allOf"] = [*changed.get("allOf", []), *({"pattern": pattern} for pattern in patterns)]
     return changed
+
+
+def _check_pattern(pattern: str) -> None:
+    unescaped = re.sub(r"(?s)\\.", "", pattern)
+    if unescaped.endswith("\\"):
+        raise ValueError("a pattern ends in a lone backslash")
+    if (count := len(re.findall(r"\(\??|[?*{]", unescaped))) > MAX_PATTERN_OPERATORS:
+        raise ValueError(f"a pattern has {count} groups and quantifiers; the limit is {MAX_PATTERN_OPERATORS}")
 
 
 def _with_portable_classes(pattern: str, narrowest: dict[str, str]) -> str:

@@ -145,6 +145,8 @@ def test_an_answer_may_spell_a_special_token(structure):
         ({"regex": "("}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": ".?" * 30_000}, "30000 groups and quantifiers; the limit is 2000"),
+        ({"json": {"items": {"pattern": "(.|)" * 2001}}}, "2001 groups and quantifiers"),
         ({"choice": []}, "must be"),
         ({"regex": "a", "choice": ["a"]}, "must be"),
         ({"grammar": "start: /a/"}, "must be"),
