@@ -73,6 +73,7 @@ class Handler(Response):
             error = ApiError(503, "the server is shutting down")
         except Exception as raised:
             error = as_api_error(raised)
+            _drop_tracebacks(raised)
         if self._sender.finished:  # The end of a response looks like a disconnection too.
             return
         self._record.status = error.status
@@ -205,6 +206,12 @@ async def _first_of(main: Coroutine[Any, Any, None], watcher: Coroutine[Any, Any
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the body and refer back to the error, so it would stay until a full garbage collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def _next_part(pieces: Iterator[str]) -> tuple[str, bool]:

@@ -1,11 +1,16 @@
 """One client takes no more than its share, and gives it back when it leaves."""
 
+import gc
 import gzip
 import json
 import socket
 import threading
+import tracemalloc
+
+import pytest
 
 from msa_jax.serving.server import limits, transfer
+from tests.helpers.stand_in_runner import POISON
 
 ENDLESS = {"max_tokens": 4000}
 
@@ -98,6 +103,26 @@ def test_tokens_past_those_claimed_ahead_are_counted_as_they_come(serve, monkeyp
     assert status == 400 and "the limit is 2, which --request-memory sets" in answer["error"]["message"]
     assert served.engine.num_generated > 16
     assert_gives_everything_back(served)
+
+
+@pytest.mark.parametrize(
+    "ending", [{}, {"stream": True}, {"top_p": 9}, {"prompt": [POISON]}, {"n": 9}, ENDLESS], ids=str
+)
+def test_a_body_is_freed_when_its_request_ends_without_waiting_for_a_collection(serve, ending):
+    served, body = serve(), json.dumps({"prompt": [1], "max_tokens": 2, "user": "x" * 2**22} | ending).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        connection = served.start(body)
+        if ending is ENDLESS:
+            served.wait_for(lambda: served.engine.load.running)
+        else:
+            connection.getresponse().read()
+        connection.close()
+        served.wait_for(lambda: tracemalloc.get_traced_memory()[0] < 2**21)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_large_response_comes_in_parts_and_is_whole(serve):
