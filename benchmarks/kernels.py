@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.cases import CASES, DECODE, PREFILL, K
 from benchmarks.product_cases import PRODUCTS
-from benchmarks.whole_model import COMMANDS, FIXED_SPLITS, H200_COMMANDS
+from benchmarks.whole_model import COMMANDS, FIXED_SPLITS, H200_COMMANDS, JOB
 
 RESULTS = Path(__file__).with_name("h100.json")
 
@@ -34,7 +34,6 @@ def _start(module: str, function: str, *arguments: object) -> Callable[[], dict]
 def jobs() -> dict[str, harness.Job]:
     found: dict[str, tuple] = {f"model:{name}": ("whole_model", "share", text) for name, text in COMMANDS.items()}
     found |= {f"h200:{name}": ("whole_model", "share", text) for name, text in H200_COMMANDS.items()}
-    found["h200:128K 1x8, undealt"] = "whole_model", "undealt", H200_COMMANDS["128K 1x8"]
     found |= {f"splits:{count or 'table'}": ("whole_model", "with_splits", count) for count in (None, *FIXED_SPLITS)}
     found |= {f"ours:{name}": ("ours", "sparse", name) for name in CASES}
     if importlib.util.find_spec("vllm") or importlib.util.find_spec("flashinfer"):
@@ -54,6 +53,7 @@ def jobs() -> dict[str, harness.Job]:
     for format in ("mxfp8", "nvfp4"):
         found[f"placement:{format} whole"] = ("products", "placement", format, False)
         found[f"placement:{format} cut"] = ("products", "placement", format, True)
+    found["job:8x1"] = "whole_model", "share", JOB  # Last, as it needs the whole card.
     return {name: functools.partial(_start, *job) for name, job in found.items()}
 
 

@@ -19,20 +19,18 @@ _M3 = "minimax-m3 --kv-dtype float8_e4m3fn"
 _MXFP8, _NVFP4 = f"{_M3} --weights mxfp8", f"{_M3} --weights nvfp4"
 
 # The pool's size is part of a program. It would follow from the free memory, which a rehearsal does not use up.
+# The largest come last, when the other processes have left the card.
 COMMANDS = {
     "nvfp4 1x8": f"{_NVFP4} --mesh 1x8 --num-pages 4400 --profile",
-    "mxfp8 1x8": f"{_MXFP8} --mesh 1x8 --num-pages 4400 --profile --sampling greedy,top-p",
-    "mxfp8 draft": f"{_MXFP8} --mesh 1x8 --num-pages 400 --requests 1 --prefill 0 --draft mtp --draft-tokens 3",
-    "mxfp8 512K": f"{_MXFP8} --mesh 1x8 --num-pages 4200 --requests 1 --context 524288 --prefill 0 --chunk-size 128",
     "nvfp4 clients": f"{_NVFP4} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64",
     "nvfp4 2x4": f"{_NVFP4} --mesh 2x4 --num-pages 4400",
+    "mxfp8 draft": f"{_MXFP8} --mesh 1x8 --num-pages 400 --requests 1 --prefill 0 --draft mtp --draft-tokens 3",
+    "mxfp8 512K": f"{_MXFP8} --mesh 1x8 --num-pages 4200 --requests 1 --context 524288 --prefill 0 --chunk-size 128",
+    "mxfp8 1x8": f"{_MXFP8} --mesh 1x8 --num-pages 4400 --profile --sampling greedy,top-p",
     "nvfp4 1x4": f"{_NVFP4} --mesh 1x4 --num-pages 1200 --requests 1,16",
 }
-_JOB = f"{_NVFP4} --requests 0 --prefill 0 --max-len 9600"
-COMMANDS |= {
-    "job 8x1": f"{_JOB} --mesh 8x1 --clients 43 --chunk-size 342 --num-pages 3200",
-    "job 8x1, default chunks": f"{_JOB} --mesh 8x1 --clients 26 --num-pages 1900",
-}
+JOB = f"{_NVFP4} --mesh 8x1 --requests 0 --prefill 0 --max-len 9600 --clients 43 --chunk-size 342 --num-pages 3200"
+"""A step has 384 rows, three whole tiles, with a prompt's and an answer's tokens in the job's own proportion."""
 
 # For an H200: the loads that other engines have published figures for.
 _LONG = "all-sparse --kv-dtype float8_e4m3fn --weights nvfp4 --context 131072 --prefill 0 --chunk-size 128 --profile"
@@ -55,14 +53,6 @@ def share(command: str) -> Callable[[], dict]:
     claim_memory()  # The rehearsal starts JAX before the command can.
     _rehearse(command)
     return functools.partial(_measure, command)
-
-
-def undealt(command: str) -> Callable[[], dict]:
-    """As `share`, with every rank selecting for all requests."""
-    from msa_jax.engine.host.buckets import Sizes
-
-    mock.patch.object(Sizes, "_spared", return_value=0).start()
-    return share(command)
 
 
 def with_splits(splits: int | None) -> Callable[[], dict]:
