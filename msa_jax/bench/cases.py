@@ -75,7 +75,9 @@ class Bench:
         start, buckets = time.perf_counter(), sorted(set(buckets))
         seconds = self.runner.warm(buckets)
         report = {"programs": len(buckets), "seconds": time.perf_counter() - start, "slowest_seconds": max(seconds)}
-        self.llm.engine.scheduler.buckets = sorted({bucket._replace(greedy=False, dealt=False) for bucket in buckets})
+        kept = {bucket._replace(greedy=False, dealt=False) for bucket in buckets}
+        # The last pages of many requests may outgrow the others. Then the largest is compiled, before any timing.
+        self.llm.engine.scheduler.buckets = sorted(kept | {self.ladder[-1]})
         self.meter.learn(buckets)
         return report
 

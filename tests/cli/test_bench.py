@@ -59,6 +59,13 @@ def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_on
     assert status == 0 and "one device's share" in out and "decode 1 greedy" in out
 
 
+def test_many_requests_start_though_the_timed_prompt_is_short(msa, config_only):
+    """Their last pages, 96 tokens, outgrow the bucket of 64 that the prompt is timed in."""
+    sizes = ["--requests", 12, "--context", 16, "--prefill", 10, "--chunk-size", 256]
+    status, out, _ = msa("bench", config_only, "--layers", 1, *sizes)
+    assert status == 0 and "decode 12 greedy" in out and "prefill 10" in out
+
+
 def test_a_rehearsal_compiles_the_very_programs_that_are_then_timed(config_only, caplog, monkeypatch):
     def compiled():
         return sum("XLA compilation of jit(call)" in message for message in caplog.messages)
