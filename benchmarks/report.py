@@ -45,6 +45,13 @@ PARTS = {
     "XLA's own kernels": "",
 }
 """A kernel belongs to the first part whose pattern its name starts with."""
+PUBLISHED = {
+    "128K, 1 request": ("SGLang", 5.7, "128K 1x8", "decode 1 greedy"),
+    "128K, 16 requests": ("SGLang", 12.5, "128K 1x8", "decode 16 greedy"),
+    "128K, 58 requests": ("SGLang", 22.8, "128K 2x4", "decode 29 greedy"),
+}
+"""Milliseconds a step on eight H200s, each with our job and case. docs/performance.md names the sources."""
+VLLM_TOKENS_A_SECOND = 1334
 AVERAGED = {"Decode and verify": DECODE, "Prefill": PREFILL, "Prefill with overlap": OVERLAPPING_PREFILL}
 HEADLINE_CASES = {
     "Prefill of 8,192 tokens at 128K, neighbours selecting similar blocks": "prefill-1x128K-overlap",
@@ -104,28 +111,40 @@ def milliseconds(x: float) -> str:
 
 def whole_model(results: Results) -> str:
     def cell(case: dict) -> str:
-        return "**{}** / {} / {}".format(*(milliseconds(case[key]) for key in ("ms", "kernel_ms", "floor_ms")))
+        return "**{}** / {} / {}".format(*(milliseconds(case[key]) for key in ("node_ms", "ms", "floor_ms")))
 
     rows = [
         [label, *(cell(case) if case else "" for case in steps(results[f"model:{job}"], names))]
         for label, (job, names) in SHARES.items()
     ]
-    return table(["ms: **a step** / in kernels / floor", *STEPS.values()], rows)
+    return table(["ms: **node** / share / the share's floor", *STEPS.values()], rows)
+
+
+def node(results: Results) -> str:
+    rows = []
+    for label, (engine, theirs, job, name) in PUBLISHED.items():
+        report = results[f"h200:{job}"]
+        (case,) = steps(report, [name])
+        ours = [milliseconds(case[key]) for key in ("node_ms", "node_nccl_ms", "ms")]
+        mesh = report["mesh"].replace("x", "×")
+        rows.append([f"NVFP4, {label}: ms a step", mesh, f"**{ours[0]}**", *ours[1:], f"{theirs} ({engine})"])
+    loop = results["h200:mxfp8 clients"]["closed_loop"]
+    ours = [number(loop[key]) for key in ("node_tokens_per_s", "node_nccl_tokens_per_s", "tokens_per_s")]
+    label = "MXFP8, 64 clients, 8K in and 1K out: output tokens a second"
+    rows.append([label, "1×8", f"**{ours[0]}**", *ours[1:], f"{VLLM_TOKENS_A_SECOND:,} (vLLM)"])
+    return table(["Eight H200s", "Mesh", "Node, modelled", "With NCCL alone", "Share, measured", "Published"], rows)
 
 
 def closed_loop(results: Results) -> str:
-    loop = results["model:nvfp4 clients"]["closed_loop"]
+    jobs = {"1×8, 64 clients": "model:nvfp4 clients", "8×1, 43 clients a rank, `--chunk-size 342`": "job:8x1"}
     columns = {
-        "clients": "Clients",
-        "prompt_len": "Tokens in",
-        "output_len": "Tokens out",
-        "tokens_per_s": "Output tokens a second",
-        "first_token_ms": "First token: median, ms",
-        "between_tokens_ms": "Between tokens: mean, ms",
-        "pause_p99_ms": "Pause in a stream: 99th percentile, ms",
+        "node_tokens_per_s": "Node: output tokens a second",
+        "first_token_ms": "Share: median ms to the first token",
+        "between_tokens_ms": "Share: mean ms between tokens",
+        "pause_p99_ms": "Share: pause in a stream, 99th percentile, ms",
     }
-    cells = [f"{loop[key]:,}" if isinstance(loop[key], int) else number(loop[key]) for key in columns]
-    return table([*columns.values()], [cells])
+    rows = [[label, *(number(results[job]["closed_loop"][key]) for key in columns)] for label, job in jobs.items()]
+    return table(["Mesh and load", *columns.values()], rows)
 
 
 def profile(results: Results) -> str:
@@ -135,6 +154,7 @@ def profile(results: Results) -> str:
             part = next(part for part, pattern in PARTS.items() if re.match(pattern, kernel["name"]))
             sums[part][column] += kernel["ms"]
     rows = [[part, *map(milliseconds, sums[part])] for part in PARTS]
+    rows.append(["All kernels", *(milliseconds(case["kernel_ms"]) for case in cases)])
     rows.append(["Launches", *(f"{case['launches']:,.0f}" for case in cases)])
     return table(["MXFP8, 1×8, ms", *STEPS.values()], rows)
 
@@ -258,8 +278,11 @@ def plot(results: Results) -> Figure:
 
 
 def headline_steps(results: Results) -> str:
+    def cell(case: dict) -> str:
+        return f"**{milliseconds(case['node_ms'])}** ({milliseconds(case['ms'])})"
+
     rows = [
-        [format.upper(), *(milliseconds(case["ms"]) for case in steps(results[f"model:{format} 1x8"], STEPS))]
+        [format.upper(), *(cell(case) for case in steps(results[f"model:{format} 1x8"], STEPS))]
         for format in ("nvfp4", "mxfp8")
     ]
     return table(["Experts' format", *STEPS.values()], rows)
@@ -289,7 +312,12 @@ def headline_ratios(results: Results) -> str:
 
 
 def readme_sections(results: Results) -> dict[str, str]:
-    return {"steps": headline_steps(results), "layer": headline_layer(results), "ratios": headline_ratios(results)}
+    return {
+        "node": node(results),
+        "steps": headline_steps(results),
+        "layer": headline_layer(results),
+        "ratios": headline_ratios(results),
+    }
 
 
 def performance_sections(results: Results) -> dict[str, str]:
@@ -302,6 +330,7 @@ def performance_sections(results: Results) -> dict[str, str]:
         "cudnn": "Dense cuDNN",
     }
     return {
+        "node": node(results),
         "whole model": whole_model(results),
         "closed loop": closed_loop(results),
         "profile": profile(results),
@@ -338,8 +367,12 @@ def pages(results: Results) -> dict[Path, str]:
     return {page: filled(page, sections[page]) for page in sections}
 
 
+def measured() -> Results:
+    return json.loads(RESULTS.read_text()) | json.loads(RESULTS.with_name("h200.json").read_text())
+
+
 def main() -> None:
-    results = json.loads(RESULTS.read_text())
+    results = measured()
     for page, text in pages(results).items():
         page.write_text(text)
     plot(results).savefig(PERFORMANCE.with_name("prefill.png"), dpi=110)

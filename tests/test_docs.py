@@ -3,7 +3,6 @@
 They run as a user's would, on the default buckets. Most other tests of the engine cut those down to compile less.
 """
 
-import json
 import re
 import shlex
 import subprocess
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import kernels, report
+from benchmarks import report
 from scripts import reference
 
 ROOT = Path(__file__).parents[1]
@@ -63,7 +62,7 @@ def test_the_plan_is_what_the_command_prints(msa):
 
 
 def test_the_figures_are_what_the_report_writes():
-    for page, text in report.pages(json.loads(kernels.RESULTS.read_text())).items():
+    for page, text in report.pages(report.measured()).items():
         assert page.read_text() == text, "run python -m benchmarks.report"
 
 
