@@ -93,7 +93,7 @@ class Bench:
             count = sum(itertools.islice(rounds, case.num_rounds))
             wall, busy = time.perf_counter() - wall, time.thread_time() - busy
             node_ms, node_nccl_ms = (1e3 * wall + self.meter.read() - charged).tolist()
-        sent = self.meter.transfers(case.bucket)
+        sent = self.meter.of_step(case.bucket)
         return {
             "name": case.name,
             "ms": 1e3 * wall / count,

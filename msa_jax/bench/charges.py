@@ -11,7 +11,7 @@ import numpy as np
 
 from msa_jax.engine.device.runner import Runner
 from msa_jax.engine.host.buckets import Bucket
-from msa_jax.parallel.collectives import Transfer, transfers
+from msa_jax.parallel.collectives import Collective, list_collectives
 from msa_jax.parallel.mesh import DATA
 
 _KIB = (8, 16, 128, 256, 512, 1024, 64 * 1024, 128 * 1024)
@@ -28,23 +28,23 @@ class Charge(NamedTuple):
     all_nccl: float = 0
 
 
-def in_own_kernel(transfer: Transfer) -> bool:
+def in_own_kernel(collective: Collective) -> bool:
     """Whether XLA compiles it to a kernel of its own on NVLink, and not to a call of NCCL."""
-    return transfer.kind == "sum" and transfer.num_bytes <= _LARGEST_SUM_IN_KERNEL
+    return collective.kind == "sum" and collective.num_bytes <= _LARGEST_SUM_IN_KERNEL
 
 
-def charge(sent: Iterable[Transfer]) -> Charge:
+def charge(sent: Iterable[Collective]) -> Charge:
     as_compiled = all_nccl = 0.0
-    for transfer in sent:
-        nccl = _milliseconds(transfer, _NCCL_MICROSECONDS)
-        as_compiled += _milliseconds(transfer, _KERNEL_MICROSECONDS) if in_own_kernel(transfer) else nccl
+    for collective in sent:
+        nccl = _milliseconds(collective, _NCCL_MICROSECONDS)
+        as_compiled += _milliseconds(collective, _KERNEL_MICROSECONDS) if in_own_kernel(collective) else nccl
         all_nccl += nccl
     return Charge(as_compiled, all_nccl)
 
 
-def _milliseconds(transfer: Transfer, table: tuple[float, ...]) -> float:
+def _milliseconds(collective: Collective, table: tuple[float, ...]) -> float:
     """A sum is a scatter and then a gather, so each of those costs as a sum of half the whole array."""
-    kind, ranks, num_bytes = transfer
+    kind, ranks, num_bytes = collective
     whole = num_bytes * ranks if kind == "gather" else num_bytes
     kib = (whole if kind == "sum" else whole / 2) / 1024
     kib *= (ranks - 1) / ranks / (7 / 8)  # What leaves a device, against what does in the table.
@@ -59,14 +59,14 @@ class Meter:
         self._runner = runner
         self._a_call: dict[Bucket, Charge] = {}
 
-    def transfers(self, bucket: Bucket) -> list[Transfer]:
+    def of_step(self, bucket: Bucket) -> list[Collective]:
         """Those of one step."""
-        return list(transfers(self._runner.trace(bucket).jaxpr.jaxpr))
+        return list(list_collectives(self._runner.trace(bucket).jaxpr.jaxpr))
 
     def learn(self, buckets: Iterable[Bucket]) -> None:
         """Works out these buckets' charges. That takes long enough to let the device run dry, so it precedes timing."""
         for bucket in set(buckets) - self._a_call.keys():
-            self._a_call[bucket] = charge(self.transfers(bucket) * bucket.steps + self._for_host())
+            self._a_call[bucket] = charge(self.of_step(bucket) * bucket.steps + self._for_host())
 
     def read(self) -> np.ndarray:
         """The `Charge` of all calls so far."""
@@ -74,7 +74,7 @@ class Meter:
         self.learn(calls)
         return sum((count * np.array(self._a_call[bucket]) for bucket, count in calls.items()), np.zeros(2))
 
-    def _for_host(self) -> list[Transfer]:
+    def _for_host(self) -> list[Collective]:
         """After each call, the `data` ranks' tokens are gathered."""
         ranks = self._runner.model.collectives.size(DATA)
-        return [Transfer("gather", ranks, 0)] if ranks > 1 else []
+        return [Collective("gather", ranks, 0)] if ranks > 1 else []

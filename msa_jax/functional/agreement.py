@@ -45,32 +45,35 @@ def query_positions(queries: ArrayLike | None, spans: pk.Spans) -> jax.Array:
     return jnp.where((at >= 0) & (at < spans.q_lens[:, None]), at, -1)
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "scale"))
-def divergence(queries: Queries, keys: Keys, block_size: int, scale: float | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("block_size", "scale", "backend"))
+def divergence(
+    queries: Queries, keys: Keys, block_size: int, scale: float | None = None, *, backend: pk.BackendLike = "auto"
+) -> jax.Array:
     """The mean over queries and groups of KL(attention ‖ indexer), both over the tokens of the query's blocks."""
+    platform = pk.Options.of(backend).platform
 
     def measure(some: Queries) -> jax.Array:
         support = _visible(some, keys)
         if some.blocks is not None:
             chosen = jnp.repeat(_chosen(some.blocks, _num_blocks(keys, block_size)), block_size, axis=-1)
             support &= chosen[..., : support.shape[-1]]
-        teacher = _attention(some, keys, support, scale)
-        scores = product("bgnd,btd->bgnt", some.index_q.swapaxes(1, 2), keys.index_k, jax.default_backend())
+        teacher = _attention(some, keys, support, platform, scale)
+        scores = product("bgnd,btd->bgnt", some.index_q.swapaxes(1, 2), keys.index_k, platform)
         scores *= some.index_q.shape[-1] ** -0.5
         student = jax.nn.log_softmax(jnp.where(support, scores, _LOWEST))
         return (xlogy(teacher, teacher) - teacher * student).sum()
 
-    return _mean(measure, queries, keys)
+    return _mean(measure, queries, keys, platform)
 
 
-@functools.partial(jax.jit, static_argnames="block_size")
-def recalls(queries: Queries, keys: Keys, block_size: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("block_size", "backend"))
+def recalls(queries: Queries, keys: Keys, block_size: int, *, backend: pk.BackendLike = "auto") -> jax.Array:
     """The mean block recall and the mean score recall of `queries.blocks`, against dense attention."""
-    num_blocks = _num_blocks(keys, block_size)
+    num_blocks, platform = _num_blocks(keys, block_size), pk.Options.of(backend).platform
 
     def measure(some: Queries) -> jax.Array:
         assert some.blocks is not None
-        weights = _attention(some, keys, _visible(some, keys))
+        weights = _attention(some, keys, _visible(some, keys), platform)
         weights = jnp.pad(weights, [(0, 0)] * 3 + [(0, -weights.shape[-1] % block_size)])
         mass = weights.reshape(*weights.shape[:-1], num_blocks, block_size).sum(axis=-1)
         # Among equals the lower id comes first, so a visible block without mass still precedes those that are not.
@@ -79,14 +82,14 @@ def recalls(queries: Queries, keys: Keys, block_size: int) -> jax.Array:
         found = wanted & jnp.take_along_axis(_chosen(some.blocks, num_blocks), best, axis=-1)
         return jnp.stack([_share(found, wanted).sum(), _share(best_mass * found, best_mass).sum()])
 
-    return _mean(measure, queries, keys)
+    return _mean(measure, queries, keys, platform)
 
 
-def _mean(measure: Callable[[Queries], jax.Array], queries: Queries, keys: Keys) -> jax.Array:
+def _mean(measure: Callable[[Queries], jax.Array], queries: Queries, keys: Keys, platform: str) -> jax.Array:
     """Adds `measure` up over chunks of queries, and divides by the number of live queries and groups."""
     (batch, count, heads, _), (_, width, groups, _) = queries.q.shape, keys.k.shape
     # A CPU is fastest on what fits its caches, and a GPU on few, large products.
-    scores_per_step = 2**22 if jax.default_backend() == "cpu" else 2**27
+    scores_per_step = 2**22 if platform == "cpu" else 2**27
     steps = -(-count // max(scores_per_step // (batch * heads * width), 1))
     size = -(-count // steps)
 
@@ -98,11 +101,13 @@ def _mean(measure: Callable[[Queries], jax.Array], queries: Queries, keys: Keys)
     return total / jnp.maximum((queries.positions >= 0).sum() * groups, 1)
 
 
-def _attention(queries: Queries, keys: Keys, support: jax.Array, scale: float | None = None) -> jax.Array:
+def _attention(
+    queries: Queries, keys: Keys, support: jax.Array, platform: str, scale: float | None = None
+) -> jax.Array:
     """`[B, G, N, T]`: each head's softmax over `support`, averaged over its group. No gradient flows back from it."""
     (batch, count, _, dim), groups = queries.q.shape, keys.k.shape[2]
     q, k = lax.stop_gradient((queries.q.reshape(batch, count, groups, -1, dim), keys.k))
-    logits = product("bghnd,btgd->bghnt", q.transpose(0, 2, 3, 1, 4), k, jax.default_backend()) * (scale or dim**-0.5)
+    logits = product("bghnd,btgd->bghnt", q.transpose(0, 2, 3, 1, 4), k, platform) * (scale or dim**-0.5)
     return jnp.where(support, jax.nn.softmax(jnp.where(support[:, :, None], logits, _LOWEST)).mean(axis=2), 0)
 
 

@@ -215,8 +215,8 @@ class SparseAttention(Attention):
         config = self.config
 
         def select(index_q: jax.Array, spans: pk.Spans) -> jax.Array:
-            forced = {"local_blocks": config.local_blocks, "init_blocks": config.init_blocks}
-            return pk.select_blocks(index_q, cache, spans, config.top_k, **forced, backend=backend)
+            quota = {"top_k": config.top_k, "local_blocks": config.local_blocks, "init_blocks": config.init_blocks}
+            return pk.select_blocks(index_q, cache, spans, **quota, backend=backend)
 
         if rows.deal is None:
             return select(index_q, rows.spans)

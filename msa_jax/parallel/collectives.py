@@ -87,7 +87,7 @@ class Collectives:
                 return lax.all_to_all(x, axis, split_axis=0, concat_axis=x.ndim - 1, tiled=True)
 
 
-class Transfer(NamedTuple):
+class Collective(NamedTuple):
     """One collective of a program."""
 
     kind: str
@@ -96,11 +96,11 @@ class Transfer(NamedTuple):
     """What each device puts in."""
 
 
-def transfers(jaxpr: Jaxpr) -> Iterator[Transfer]:
+def list_collectives(jaxpr: Jaxpr) -> Iterator[Collective]:
     """Those of a traced program, in order. A loop's body counts once."""
     for equation in jaxpr.eqns:
         if equation.primitive.name == "name" and equation.params["name"].startswith(_MARK + " "):
             _, kind, ranks, size = equation.params["name"].split()
-            yield Transfer(kind, int(ranks), int(size))
+            yield Collective(kind, int(ranks), int(size))
         for inner in jaxprs_in_params(equation.params):
-            yield from transfers(inner)
+            yield from list_collectives(inner)

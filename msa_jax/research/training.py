@@ -68,7 +68,9 @@ def losses(
     counts = jnp.ones(ids.shape, bool) if mask is None else _checked_mask(mask, ids.shape)
     trace = _trace(model.reconfigured(dense=True) if checked_bool("warmup", warmup) else model, ids, spans, backend)
     indexer = [
-        agreement.divergence(*_layer(model, trace, layer, spans, positions, backend), model.config.block_size)
+        agreement.divergence(
+            *_layer(model, trace, layer, spans, positions, backend), model.config.block_size, backend=backend
+        )
         for layer in np.flatnonzero(model.config.sparse_layers).tolist()
     ]
     hidden = unpack(trace.hidden, spans)
@@ -95,7 +97,9 @@ def recall(
     ids, spans, positions = _checked(model, tokens, lengths, queries)
     trace = _trace(model.reconfigured(dense=False), ids, spans, backend)
     pairs = [
-        agreement.recalls(*_layer(model, trace, layer, spans, positions, backend), model.config.block_size)
+        agreement.recalls(
+            *_layer(model, trace, layer, spans, positions, backend), model.config.block_size, backend=backend
+        )
         for layer in np.flatnonzero(model.config.sparse_layers).tolist()
     ]
     return Recall(*jnp.array(pairs, jnp.float32).reshape(-1, 2).T)

@@ -5,11 +5,14 @@ import math
 import jax
 import numpy as np
 
+import pallas_kernels as pk
 from msa_jax.config.vision import VisionConfig
 from msa_jax.vision.tower import VisionTower
 
 # Products go to cuBLAS, as in the engine's step: a search for Triton tilings would take most of the compilation.
-run_tower = jax.jit(VisionTower.__call__, compiler_options={"xla_gpu_enable_triton_gemm": False})
+run_tower = jax.jit(
+    VisionTower.__call__, static_argnames="backend", compiler_options={"xla_gpu_enable_triton_gemm": False}
+)
 
 
 def buckets(config: VisionConfig) -> list[int]:
@@ -44,7 +47,7 @@ def encode(tower: VisionTower, pixels: np.ndarray) -> np.ndarray:
     patches, places, count = tower_inputs(pixels, tower.settings)
     # On a mesh every device has the whole tower, so each process runs it on its first, and waits for no other.
     local = jax.tree.map(lambda x: x.addressable_data(0), tower)
-    return np.asarray(run_tower(local, patches, places, count))[:count]
+    return np.asarray(run_tower(local, patches, places, count, backend=pk.Options.of("auto")))[:count]
 
 
 def warm_tower(tower: VisionTower) -> None:

@@ -1,11 +1,14 @@
 """The vision tower: a transformer over one image's patches, then the projector and the merger."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+import pallas_kernels as pk
 from msa_jax.config.vision import VisionConfig
 from msa_jax.model.linear import Linear
 
@@ -58,14 +61,17 @@ class PatchAttention(nnx.Module):
         self.v_proj = Linear(size, size, bias=True, dtype=dtype, rngs=rngs)
         self.out_proj = Linear(size, size, bias=True, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         heads = (len(x), self.num_heads, -1)
         q = _rotate(self.q_proj(x).reshape(heads), cos, sin)
         k = _rotate(self.k_proj(x).reshape(heads), cos, sin)
         v = self.v_proj(x).reshape(heads)
+        implementation: Any = "cudnn" if _suits_cudnn(q, pk.Options.of(backend)) else "xla"
         with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else None):
             out = jax.nn.dot_product_attention(
-                q, k, v, key_value_seq_lengths=length[None], implementation="cudnn" if _suits_cudnn(q) else "xla"
+                q, k, v, key_value_seq_lengths=length[None], implementation=implementation
             )
         return self.out_proj(out.reshape(x.shape))
 
@@ -77,8 +83,10 @@ class TowerLayer(nnx.Module):
         self.mlp_norm = LayerNorm(config)
         self.mlp = GeluMLP(config.hidden_size, config.mlp_width, config.hidden_size, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> jax.Array:
-        x += self.attention(self.attention_norm(x), cos, sin, length)
+    def __call__(
+        self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
+        x += self.attention(self.attention_norm(x), cos, sin, length, backend=backend)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -100,7 +108,9 @@ class VisionTower(nnx.Module):
         self.projector = GeluMLP(config.hidden_size, width, out_features, dtype=dtype, rngs=rngs)
         self.merger = GeluMLP(merged, width, out_features, dtype=dtype, rngs=rngs)
 
-    def __call__(self, patches: jax.Array, places: jax.Array, num_tokens: jax.Array) -> jax.Array:
+    def __call__(
+        self, patches: jax.Array, places: jax.Array, num_tokens: jax.Array, *, backend: pk.BackendLike = "auto"
+    ) -> jax.Array:
         """`[T, out_features]`, with zeros after the first `num_tokens`.
 
         Args:
@@ -110,7 +120,7 @@ class VisionTower(nnx.Module):
         length = jnp.asarray(num_tokens * patches.shape[1], jnp.int32)
         cos, sin = self.rope(places)
         x = self.embed_patches(patches)
-        x, _ = jax.lax.scan(lambda x, layer: (layer(x, cos, sin, length), None), x, self.layers)
+        x, _ = jax.lax.scan(lambda x, layer: (layer(x, cos, sin, length, backend=backend), None), x, self.layers)
         return jnp.where(jnp.arange(len(patches))[:, None] < num_tokens, self.to_tokens(x), 0)
 
     def embed_patches(self, patches: jax.Array) -> jax.Array:
@@ -135,7 +145,7 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
-def _suits_cudnn(q: jax.Array) -> bool:
+def _suits_cudnn(q: jax.Array, options: pk.Options) -> bool:
     """Its flash attention takes 16-bit heads of up to 128 channels, in steps of 8, from Ampere on."""
-    is_ampere_or_later = float(getattr(jax.local_devices()[0], "compute_capability", 0)) >= 8
+    is_ampere_or_later = options.device.compute_capability >= (8,)
     return is_ampere_or_later and q.dtype == jnp.bfloat16 and q.shape[-1] in range(8, 129, 8)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_kernels as pk
 from msa_jax.engine.device import step
 from msa_jax.engine.device.compiling import step_compiler_options
-from msa_jax.engine.device.programs import Compiled, Program, Target
+from msa_jax.engine.device.programs import Compiled, Compiler, Program
 from msa_jax.engine.device.runner import jitted_call
 from msa_jax.engine.host.batch import pack
 from msa_jax.engine.host.buckets import Sizes
@@ -55,8 +55,8 @@ def traced_call(config, mesh, formats, bucket, sizes=SIZES):
 
     own = jax.tree.map(lambda x: stacked(x, AXES), jax.eval_shape(own_arrays))
     inputs = step.Inputs(stacked(pack([], bucket, sizes, 1), AXES[:1]))
-    target = Target(mesh, step_compiler_options("gpu", mesh))
-    program = Program(graph, tree, tuple(x.sharding.spec for x in weights), sizes, options, target)
+    compiler = Compiler(mesh, step_compiler_options("gpu", mesh))
+    program = Program(graph, tree, tuple(x.sharding.spec for x in weights), sizes, options, compiler)
     return jitted_call(Compiled(program), bucket).trace(tuple(weights), *own, inputs)
 
 

@@ -8,7 +8,7 @@ import pytest
 from msa_jax import ModelConfig
 from msa_jax.bench.charges import in_own_kernel
 from msa_jax.engine.host.buckets import Bucket
-from msa_jax.parallel.collectives import transfers
+from msa_jax.parallel.collectives import list_collectives
 from msa_jax.weights.formats import Formats
 from tests.helpers.eight_gpus import compiled_listings, node, traced_call
 
@@ -23,7 +23,9 @@ def compiled(shape, bucket):
     """The launches, once it is seen that the collectives among them are those that `msa bench` charges for."""
     traced = traced_call(LAYERS, node(*shape), Formats("mxfp8", "nvfp4"), bucket)
     launches, buffers = compiled_listings(traced)
-    charged = ["kCollectiveKernel" if in_own_kernel(x) else NCCL_CALLS[x.kind] for x in transfers(traced.jaxpr.jaxpr)]
+    charged = [
+        "kCollectiveKernel" if in_own_kernel(x) else NCCL_CALLS[x.kind] for x in list_collectives(traced.jaxpr.jaxpr)
+    ]
     launched = [kind for kind in re.findall(r"\d+: (k\w+)", launches) if kind in COLLECTIVES]
     assert collections.Counter(launched) == collections.Counter(charged)
     # With a colour, the temporaries would lie in the memory for collectives, which cannot grow.

@@ -75,7 +75,7 @@ def test_m3_lowers_for_eight_gpus_and_only_activations_travel(shape, formats, bu
         expected["gather", data, rows * (6144 * 2 + 4 * 4 + 4 * 4 + 1)] = 57
         expected["scatter", data, data * rows * 6144 * 2] = 57
         places += (["gather"] * 4 + ["scatter"]) * 57
-    assert collections.Counter(collectives.transfers(traced.jaxpr.jaxpr)) == expected
+    assert collections.Counter(collectives.list_collectives(traced.jaxpr.jaxpr)) == expected
     # A decode call loops over its steps, and nothing travels outside that loop.
     assert (bucket.steps > 1) == (bucket_index == 2)
     assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted((kind, bucket.steps > 1) for kind in places)

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pallas_kernels as pk
-from msa_jax.serving.jobs.run import _checksums
 from msa_jax.weights import load_config, load_model, save_model
+from msa_jax.weights.checksums import _checksums
 from msa_jax.weights.formats import format_of
 from msa_jax.weights.hugging_face import slabs
 from msa_jax.weights.load import Checkpoint, stored_formats
@@ -92,7 +92,7 @@ def test_packing_leaves_a_jobs_stamp_alone(twins):
     packed, stored = (load_model(twins("m3.1")[0], dtype) for dtype in ("bfloat16", "float32"))
     name = "layers.1.mlp.gate_up"
     assert isinstance(parameters(packed)[name], Packed) and not isinstance(parameters(stored)[name], Packed)
-    assert _checksums(variables(packed)[name], packed) == _checksums(variables(stored)[name], stored)
+    assert _checksums(variables(packed)[name], packed, False) == _checksums(variables(stored)[name], stored, False)
 
 
 def test_orbax_keeps_the_quantized_bytes(twins, tmp_path):

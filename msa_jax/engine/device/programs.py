@@ -25,11 +25,11 @@ FOR_HOST = P()
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """Where a function runs, and how XLA compiles it."""
+class Compiler:
+    """Compiles functions for a mesh, or for one device, with XLA's `options`."""
 
     mesh: Mesh | None
-    compiler_options: CompilerOptions
+    options: CompilerOptions
 
     def jit(self, function: Callable[..., Any], static: tuple, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
         """`function(*static, *arrays)` on each device. `inputs` and `outputs` say how the arrays lie on the mesh."""
@@ -41,7 +41,7 @@ class Target:
         if self.mesh is not None:
             # A Pallas kernel does not say over which axes its results vary, so that check is off.
             run = jax.shard_map(run, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-        options = dict(self.compiler_options) or None
+        options = dict(self.options) or None
         return jax.jit(run, donate_argnums=donate, keep_unused=bool(donate), compiler_options=options)
 
 
@@ -57,7 +57,7 @@ class Program:
     weight_specs: tuple[P, ...]
     sizes: Sizes
     options: pk.Options
-    target: Target
+    compiler: Compiler
 
     def modules(self, weights: list[jax.Array]) -> tuple[Transformer, Drafter | None]:
         return nnx.merge(self.graph, self.tree.unflatten(weights))
@@ -69,11 +69,11 @@ class Compiled:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.jit = functools.cache(functools.partial(_jit, program))
-        """As `Target.jit`, for a `function(program, bucket, weights, *arrays)`."""
+        """As `Compiler.jit`, for a `function(program, bucket, weights, *arrays)`."""
 
 
 def _jit(program: Program, function: Any, bucket: Any, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
-    return program.target.jit(function, (program, bucket), (program.weight_specs, *inputs), outputs, donate)
+    return program.compiler.jit(function, (program, bucket), (program.weight_specs, *inputs), outputs, donate)
 
 
 _IN_USE: MutableMapping[Program, Compiled] = weakref.WeakValueDictionary()

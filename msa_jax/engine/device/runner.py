@@ -25,7 +25,7 @@ import pallas_kernels as pk
 from msa_jax.engine.device import memory, step
 from msa_jax.engine.device.compiling import step_compiler_options
 from msa_jax.engine.device.next_tokens import SeatRules, put_rules
-from msa_jax.engine.device.programs import BY_RANK, FOR_HOST, OWN, Compiled, Program, Target, compiled
+from msa_jax.engine.device.programs import BY_RANK, FOR_HOST, OWN, Compiled, Compiler, Program, compiled
 from msa_jax.engine.host.batch import pack, pack_embeddings, pack_tapes
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.engine.host.plan import Plan, Results, Span
@@ -35,7 +35,7 @@ from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import DATA, Mesh, axis_size
 from msa_jax.speculative.drafter import Drafter
 
-_small_program = functools.cache(Target.jit)
+_small_program = functools.cache(Compiler.jit)
 """For those that hold nothing of a model."""
 
 
@@ -73,7 +73,7 @@ class Runner:
         self.mesh = model.mesh
         self.num_ranks = axis_size(self.mesh, DATA)
         self._options, self._dtypes = options, (kv_dtype, index_dtype)
-        self._target = Target(self.mesh, step_compiler_options(options.platform, self.mesh))
+        self._compiler = Compiler(self.mesh, step_compiler_options(options.platform, self.mesh))
         self._taken: tuple[Any, list[Any]] = None, []
         self.take_weights()
         self.num_pages = memory.pool_pages(self._blank_state, model, sizes, self.device, num_pages)
@@ -96,7 +96,7 @@ class Runner:
         shardings: list[Any] = [getattr(x, "sharding", None) for x in leaves]
         specs = tuple(s.spec if self.mesh and getattr(s, "mesh", None) == self.mesh else P() for s in shardings)
         self.weights = tuple(jax.device_put(leaves, [self._sharding(spec) for spec in specs]))
-        self._functions = compiled(Program(graph, tree, specs, self.sizes, self._options, self._target))
+        self._functions = compiled(Program(graph, tree, specs, self.sizes, self._options, self._compiler))
         self._taken = (graph, tree), leaves
         # `nnx.jit` gives a model new arrays even where it changes none.
         return not (same_model and all(map(_equal, leaves, old)))
@@ -174,7 +174,7 @@ class Runner:
         return jitted_call(self._functions, bucket)
 
     def _compiled(self, function: Any, static: tuple, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
-        return _small_program(self._target, function, static, inputs, outputs, donate)
+        return _small_program(self._compiler, function, static, inputs, outputs, donate)
 
     def _for_host(self, results: Any) -> Any:
         return self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
