@@ -7,6 +7,7 @@ from typing import Any
 
 import llguidance
 
+from msa_jax.frontend.grammar.width import Widths
 from msa_jax.frontend.schemas.normal import LIST_OF_SUBSCHEMAS, NOTHING, ONE_SUBSCHEMA, SUBSCHEMAS_BY_KEY, Part, Schema
 
 MAX_PATTERN_OPERATORS = 2000
@@ -40,7 +41,8 @@ _REGEX_CLASSES = {"d": "0-9", "s": r"\s", "w": _WIDEST_CLASSES["w"]}
 
 
 def json_grammar(schema: Schema) -> str:
-    definitions = {str(index): _for_llguidance(part) for index, part in enumerate(schema.definitions)}
+    widths = Widths(schema)
+    definitions = {str(index): _for_llguidance(part, widths) for index, part in enumerate(schema.definitions)}
     return _grammar("%json " + json.dumps({"$ref": "#/$defs/0", "$defs": definitions, "x-guidance": _JSON_OPTIONS}))
 
 
@@ -61,17 +63,18 @@ def _grammar(rule: str) -> str:
     return llguidance.LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: {rule}')
 
 
-def _for_llguidance(part: Part) -> Any:
+def _for_llguidance(part: Part, widths: Widths) -> Any:
     if part == NOTHING:
         return False
+    widths.check(part)
     changed = dict(part)
     for keyword, value in part.items():
         if keyword in ONE_SUBSCHEMA:
-            changed[keyword] = _for_llguidance(value)
+            changed[keyword] = _for_llguidance(value, widths)
         elif keyword in LIST_OF_SUBSCHEMAS:
-            changed[keyword] = [_for_llguidance(member) for member in value]
+            changed[keyword] = [_for_llguidance(member, widths) for member in value]
         elif keyword in SUBSCHEMAS_BY_KEY:
-            changed[keyword] = {key: _for_llguidance(member) for key, member in value.items()}
+            changed[keyword] = {key: _for_llguidance(member, widths) for key, member in value.items()}
     for pattern in part.get("patternProperties", ()):
         _check_pattern(pattern)
     if "pattern" in part:

@@ -19,10 +19,18 @@ import llguidance
 MAX_SECONDS = 0.5
 """Of processor time, so that a busy machine refuses no more than an idle one."""
 MAX_BYTES = 2**29
+_LIMITS = llguidance.LLParserLimits(
+    # Room for the widest schema that `width.py` lets through.
+    max_items_in_row=6000,
+    step_max_items=200_000,
+    # By default, a pattern that limits the words, such as (\S+\s*){1,200}, fails in the first sentence.
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
 
 
 def new_matcher(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
+    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # Shows a grammar that nothing matches.
     return matcher
 

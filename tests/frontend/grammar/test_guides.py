@@ -1,6 +1,7 @@
 import calendar
 import contextlib
 import functools
+import json
 import re
 
 import numpy as np
@@ -72,6 +73,34 @@ def test_a_choice_among_thousands_of_which_some_begin_others():
     assert allowed(chooses) == {"[e~["}
 
 
+def optional(count, prefix="p"):
+    return {"type": "object", "properties": {f"{prefix}{index}": {} for index in range(count)}}
+
+
+def tagged(tag, count):
+    properties = {"tag": {"const": tag}} | optional(count)["properties"]
+    return {"type": "object", "properties": properties, "required": ["tag"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [
+        (optional(1250), {"p0": 1, "p1249": 2}),
+        ({"anyOf": [optional(25, f"b{branch}_") for branch in range(50)]}, {"b49_3": 1}),
+        ({"anyOf": [tagged(tag, 50) for tag in range(50)]}, {"tag": 7, "p3": 1}),
+        ({"enum": [[index] for index in range(2500)]}, [2499]),
+        ({"type": "string", "pattern": r"^(\S+\s*){1,500}$"}, "A limit on the number of words. " * 8),
+    ],
+    ids=["properties", "union", "tagged union", "enum", "words"],
+)
+def test_a_wide_schema_is_served_to_the_end(schema, answer):
+    writes = guide({"json": schema})
+    for character in json.dumps(answer):
+        assert character in allowed(writes)
+        push(writes, character)
+    assert "[e~[" in allowed(writes)
+
+
 @pytest.mark.parametrize("form", ["date", "date-time"])
 def test_a_date_is_one_that_exists(form):
     structure = {"json": {"type": "array", "items": {"type": "string", "format": form}}}
@@ -133,7 +162,14 @@ def test_an_answer_may_spell_a_special_token(structure):
         ({"json": {"type": "text"}}, "type is 'text'; it must be one or more of"),
         ({"json": {"type": "array", "uniqueItems": True}}, r'followed: failed to .*\["uniqueItems"\]$'),
         ({"json": {"$ref": "other.json"}}, "other.json"),
-        ({"json": {"$ref": "#"}}, "no text can match it"),
+        ({"json": {"$ref": "#"}}, "refers to itself without end"),
+        ({"json": {"items": {"allOf": [{"$ref": "#/items"}]}}}, "refers to itself without end"),
+        ({"regex": "[a&&b]"}, "no text can match it"),
+        ({"json": {"items": optional(1251)}}, "5004 alternatives at one place, .* the limit is 5000"),
+        ({"json": tagged(0, 1251)}, "5004 alternatives"),
+        ({"json": {"oneOf": [optional(30)] * 50}}, "6000 alternatives"),
+        ({"json": {"$defs": {"a": optional(300)}, "anyOf": [{"$ref": "#/$defs/a"}] * 5}}, "6000 alternatives"),
+        ({"json": {"enum": [[index] for index in range(5001)]}}, "5001 alternatives"),
         (
             {"json": {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]}},
             "too large",
