@@ -75,12 +75,18 @@ class Splicer:
             length += headers[-1].num_tokens + 1
             _check_length(length, limit, why)
 
-        spliced, placed, done = array("i"), [], 0
-        for place, (name, source), header in zip(places, images, headers, strict=True):
+        # The costliest comes first, so that nothing is decoded either if there is no memory for that one.
+        decoded = {}
+        for index in sorted(range(len(images)), key=lambda index: -headers[index].decoding_bytes):
+            name, source = images[index]
             if before_image:
-                before_image(header)
+                before_image(headers[index])
             with naming(name):
-                vectors = Vectors(read_pixels(source, self._config, folder), self._config, self._compute)
+                decoded[index] = Vectors(read_pixels(source, self._config, folder), self._config, self._compute)
+
+        spliced, placed, done = array("i"), [], 0
+        for index, place in enumerate(places):
+            vectors = decoded[index]
             spliced.extend([*ids[done:place], self._start])
             placed.append((len(spliced), vectors))
             spliced.extend([self._placeholder] * len(vectors) + [self._end])

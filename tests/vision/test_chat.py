@@ -178,7 +178,9 @@ def test_the_server_takes_only_data_urls(llm, tmp_path):
         too_many = client.post("/v1/chat/completions", json={"messages": [message] * 40})
         assert too_many.json()["error"]["code"] == "context_length_exceeded"
         large = data_url(encoded(PIL.Image.new("RGBA", (2100, 2100))))
-        assert "the limit is 16, which --request-memory sets" in post(large).text
+        # Decoded in their order, the damaged one would be met first.
+        both = {"messages": by_url(data_url(encoded(TALL)[:999])) + by_url(large)}
+        assert "the limit is 16, which --request-memory sets" in client.post("/v1/chat/completions", json=both).text
         response = post(data_url(encoded(TALL))).json()
     assert response["usage"]["prompt_tokens"] == expected.prompt_tokens
     logprobs = [entry["logprob"] for entry in response["choices"][0]["logprobs"]["content"]]

@@ -62,6 +62,11 @@ class Body:
         return isinstance(self.prompts[0], Chat)
 
     @property
+    def longest_first(self) -> list[tuple[int, Any]]:
+        """The prompts with their indices. In this order, one that is too long shows before the rest are tokenized."""
+        return sorted(enumerate(self.prompts), key=lambda pair: 0 if self.is_chat else -len(pair[1]))
+
+    @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.params.n
 

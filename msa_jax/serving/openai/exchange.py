@@ -56,24 +56,28 @@ class Exchange:
         model: str,
         image_folder: Path | None = None,
         before_image: "BeforeImage | None" = None,
-        between_prompts: Callable[[Any], None] = lambda prompt: None,
+        between_prompts: Callable[[Any, int], None] = lambda prompt, prompt_tokens: None,
     ) -> None:
         """Checks and tokenizes the prompts. Nothing is submitted. Without `image_folder`, no file is read.
 
-        `between_prompts` is given each prompt but the first. Like `before_image`, it may wait or raise.
+        `between_prompts` is given each prompt but the first, and the prompt tokens of all the choices so far.
+        Like `before_image`, it may wait or raise.
         """
         self.body = body
-        self.requests: list[Request] = []
-        """One for each choice, in their order."""
+        samples: dict[int, list[Request]] = {}
+        prompt_tokens = 0
         try:
-            for index, prompt in enumerate(body.prompts):
-                if index:
-                    between_prompts(prompt)
+            for index, prompt in body.longest_first:
+                if samples:
+                    between_prompts(prompt, prompt_tokens)
                 with naming_prompt(index):
-                    self.requests += _requests(frontend, body, prompt, image_folder, before_image)
+                    samples[index] = _requests(frontend, body, prompt, image_folder, before_image)
+                prompt_tokens += sum(request.prompt_len for request in samples[index])
         except PromptTooLong as error:
             words = f"This model's maximum context length is {frontend.max_len} tokens"
             raise ContextLengthExceeded(f"{words}: {error}") from None
+        self.requests = [request for index in sorted(samples) for request in samples[index]]
+        """One for each choice, in their order."""
         self._codec = frontend.codec
         self._token_bytes: Any = None if body.params.logprobs is None else frontend.grammars.token_bytes
         self._choices = [_Choice(request) for request in self.requests]

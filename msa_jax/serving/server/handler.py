@@ -118,12 +118,17 @@ class Handler(Response):
 
         self._places.set(choices=body.num_choices)
         # The prompts' lengths are not known yet, but no text has more tokens than bytes. Each sample copies them.
-        self._memory.set(choices=4 * body.params.n * min(size, len(body.prompts) * shared.frontend.max_len))
+        for_tokens = 4 * body.params.n * min(size, len(body.prompts) * shared.frontend.max_len)
+        self._memory.set(choices=for_tokens)
         self._memory.set(grammars=body.num_choices * limits.bytes_for_grammar(body))
 
         def seconds_for(prompt: Any) -> float:
             tokenizing = (size if body.is_chat else len(prompt)) * _TO_TOKENIZE_A_BYTE
             return tokenizing + body.params.n * _TO_MAKE_A_CHOICE + compiling
+
+        async def wait_to_encode(prompt: Any, prompt_tokens: int) -> None:
+            await work.go_on_for(seconds_for(prompt))  # It ends dropped work, whose claim nobody would release.
+            self._memory.set(choices=max(for_tokens, limits.bytes_for_choices(body, prompt_tokens, 0)))
 
         def make() -> Exchange:
             return Exchange(
@@ -131,11 +136,12 @@ class Handler(Response):
                 body,
                 shared.model_name,
                 before_image=lambda header: work.call_in_loop(self._wait_to_decode(header)),
-                between_prompts=lambda prompt: work.call_in_loop(work.go_on_for(seconds_for(prompt))),
+                between_prompts=lambda prompt, tokens: work.call_in_loop(wait_to_encode(prompt, tokens)),
             )
 
         compiling = limits.grammar_size(body) * _TO_COMPILE_A_CHARACTER
-        exchange = await work.run(seconds_for(body.prompts[0]), make)
+        _, first = body.longest_first[0]
+        exchange = await work.run(seconds_for(first), make)
 
         self._memory.set(decoding=0, choices=_bytes_for(exchange, limits.TOKENS_CLAIMED_AHEAD))
         return exchange

@@ -32,7 +32,9 @@ class Limit:
         used_by_small = self._used_by_small - old * (old <= self._small) + new * (new <= self._small)
         if new > self._largest:
             asked, limit = math.ceil(new / self._scale), self._largest // self._scale
-            raise ApiError(400, f"it needs {asked} {self._unit}; the limit is {limit}, which {self._option} sets")
+            raise ApiError(
+                400, f"it needs {asked} {self._unit} or more; the limit is {limit}, which {self._option} sets"
+            )
         if new > old and used > self._size and not (new <= self._small and used_by_small <= self._reserve):
             raise ApiError(429, f"the server is full, at {self._option} {self._size // self._scale}; try again")
         self.used, self._used_by_small = used, used_by_small

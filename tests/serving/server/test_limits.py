@@ -72,6 +72,26 @@ def test_preparation_is_dropped_with_its_client(serve, monkeypatch):
     assert_gives_everything_back(served)
 
 
+def test_many_prompts_are_refused_before_most_are_encoded(serve, monkeypatch):
+    served, lengths = serve(max_queue=64, request_memory=8), []
+    requests = served.frontend.requests
+
+    def counting(prompt, *arguments, **options):
+        lengths.append(len(prompt))
+        return requests(prompt, *arguments, **options)
+
+    monkeypatch.setattr(served.frontend, "requests", counting)
+    status, answer = served.post({"prompt": [[1] * 100] * 63 + [[1] * 5000]})
+    assert status == 400 and "prompt 63: it has 5000 tokens" in answer["error"]["message"]
+    assert lengths == [5000]
+    status, answer = served.post({"prompt": [[1] * 100] * 64, "echo": True, "logprobs": 20})
+    assert status == 400 and "--request-memory" in answer["error"]["message"]
+    assert lengths == [5000, 100, 100, 100]
+    choices = served.post({"prompt": [[1], [2, 2, 2], [3, 3]], "n": 2, "return_token_ids": True})[1]["choices"]
+    assert [choice["prompt_token_ids"][0] for choice in choices] == [1, 1, 2, 2, 3, 3]
+    assert_gives_everything_back(served)
+
+
 def test_a_client_that_stops_reading_loses_its_request(serve, monkeypatch):
     monkeypatch.setattr(transfer, "SEND_SECONDS", 0.05)
     served = serve(max_queue=512)
