@@ -167,6 +167,7 @@ def test_a_required_tools_name_is_text():
         ({"json": {"type": "object", "minProperties": 2}}, '{"a":1,"a":1}', "does not have enough properties"),
         (RECORD, '{"ok":true,"\\u006fk":3}', r"at \$\.ok, 3 is not of type 'boolean'"),
         ({"json": {"oneOf": [{"type": "integer"}, {"minimum": 0}]}}, "3", "fits 2 branches of oneOf"),
+        ({"json": {"type": "integer", "maximum": 2**63 - 1}}, str(2**63), "greater than the maximum"),
         ({"json": {"type": "string"}}, '"a!', "it is not JSON"),
         ({"regex": "a!b"}, "a!", "it is no whole match"),
         ({"choice": ["a!b"]}, "a!", "it is none of the choices"),
@@ -175,6 +176,20 @@ def test_a_required_tools_name_is_text():
 def test_an_answer_that_breaks_its_grammar_fails(structure, written, cause):
     *_, error = reply_to("Hi", written + CLOSE, structured_outputs=structure, stop="!")
     assert re.match(f"the answer does not follow structured_outputs: .*{cause}", error)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, str(-(2**63))),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, str(2**64 - 1)),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1.7e308}, "0.5"),
+        ({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}, '{"a":1}'),
+    ],
+    ids=["int64", "uint64", "double", "record"],
+)
+def test_schemas_as_they_are_made_from_types(schema, written):
+    assert reply_to("Hi", written + CLOSE, structured_outputs={"json": schema}) == (written, "", [], "stop")
 
 
 def steered(schema, seed):

@@ -94,6 +94,11 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
     return checked
 
 
+def schema_of(tool: dict[str, Any]) -> Any:
+    """Of a checked tool's arguments, under OpenAI's key, Anthropic's or MCP's."""
+    return next(filter(None, map(tool["function"].get, ("parameters", "input_schema", "inputSchema"))), None)
+
+
 def allowed_tools(tool_choice: Any, tools: list[dict[str, Any]]) -> tuple[bool, tuple[str, ...] | None]:
     """Whether `tool_choice` demands a call, and the names of the tools to which it limits calls, if it does."""
     if not (isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools"):
@@ -140,6 +145,8 @@ def _message(name: str, given: Any) -> Message:
     if "function_call" in message:
         raise ValueError(f"{name} has function_call, which tool_calls has replaced")
 
+    if message.get("images"):
+        raise ValueError(f"{name} has images, which the model would not see; give them as parts of its content")
     if "audio" in message:
         raise ValueError(f"{name} has audio, which is not supported")
     if reasoning := _reasoning(name, [message.pop(key) for key in _REASONING_KEYS if key in message]):
@@ -182,10 +189,13 @@ def _reasoning(name: str, spellings: list[Any]) -> str:
 
 def _call(name: str, call: Any) -> dict[str, Any]:
     function = _function(name, call)
+    for key in ("args", "parameters", "input"):  # LangChain's, Llama's and Anthropic's
+        if function.get(key) and not function.get("arguments"):
+            raise ValueError(f"{name} has {key!r}, which would be lost; call it 'arguments'")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = plain(name, json.loads(arguments))
+            arguments = {} if arguments == "null" else plain(name, json.loads(arguments))
         except (json.JSONDecodeError, RecursionError):
             raise invalid(f"{name}: arguments", arguments, "a JSON object") from None
     if not isinstance(arguments, dict):

@@ -19,7 +19,15 @@ from msa_jax.frontend.chat.history import (
     results_in_order_of_calls,
     with_name_in_content,
 )
-from msa_jax.frontend.chat.messages import Message, allowed_tools, checked_messages, checked_tools, least_size, plain
+from msa_jax.frontend.chat.messages import (
+    Message,
+    allowed_tools,
+    checked_messages,
+    checked_tools,
+    least_size,
+    plain,
+    schema_of,
+)
 from msa_jax.frontend.chat.reply import COMMON_TAGS, M3_TAGS, PLAIN, ReplyFormat, Start
 from msa_jax.frontend.schemas.normal import tool_schemas
 
@@ -114,7 +122,7 @@ class Template:
         names = [tool["function"]["name"] for tool in tools]
         for index, name in enumerate(names):
             check_writable(f"tool {index}", name)
-        schemas = dict(zip(names, tool_schemas([tool["function"].get("parameters") for tool in tools]), strict=True))
+        schemas = dict(zip(names, tool_schemas(list(map(schema_of, tools))), strict=True))
         return ReplyFormat("answer", schemas, tool_choice != "none", required, allowed)
 
     def _arranged(self, messages: list[Message], tools: list[Any], variables: dict[str, Any]) -> list[Message]:

@@ -19,6 +19,9 @@ _JSON_OPTIONS = {
     # It cannot tell that the branches of Pydantic's tagged unions exclude each other. The finished answer is checked.
     "coerce_one_of": True,
 }
+_OUTWARDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_WIDEST_BOUND = 2**63 - 1
+"""llguidance fails on a bound from here outwards, with which schemas spell int64 or double. The answer is checked."""
 _KNOWN_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 """llguidance refuses any other, though JSON Schema makes it a mere annotation."""
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -75,6 +78,10 @@ def _for_llguidance(part: Part, widths: Widths) -> Any:
             changed[keyword] = [_for_llguidance(member, widths) for member in value]
         elif keyword in SUBSCHEMAS_BY_KEY:
             changed[keyword] = {key: _for_llguidance(member, widths) for key, member in value.items()}
+        elif keyword in _OUTWARDS and _OUTWARDS[keyword] * value >= _WIDEST_BOUND:
+            del changed[keyword]
+    if part.get("propertyNames") in ({}, {"type": ["string"]}):  # Zod's records have it, and it rules nothing out.
+        del changed["propertyNames"]
     for pattern in part.get("patternProperties", ()):
         _check_pattern(pattern)
     if "pattern" in part:

@@ -120,7 +120,7 @@ class _Normalizer:
 
     def _part(self, given: Any, level: int) -> Part:
         self._charge(1)
-        _check_depth(level)
+        check_nesting(level)
         self._reaches[-1].append((level, None))
         if not isinstance(given, dict):
             if self._strict and not isinstance(given, bool):
@@ -171,17 +171,17 @@ class _Normalizer:
 
     def _depth(self, index: int, above: int, known: dict[int, int]) -> int:
         """Of a definition that is reached at the level `above`. A reference back into the path adds nothing."""
-        _check_depth(above)
+        check_nesting(above)
         if index not in known:
             known[index] = deepest = 0
             for level, target in self._reaches[index]:
                 deepest = max(deepest, level + (0 if target is None else self._depth(target, above + level, known)))
             known[index] = deepest
-        _check_depth(above + known[index])
+        check_nesting(above + known[index])
         return known[index]
 
 
-def _check_depth(depth: int) -> None:
+def check_nesting(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep, counting through its references")
 

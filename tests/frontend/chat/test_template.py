@@ -77,6 +77,19 @@ def test_other_spellings_of_a_message(message):
     assert encode([{"role": "assistant"} | message]) == encode([{"role": "assistant", "content": "Hi"}])
 
 
+@pytest.mark.parametrize("arguments", ["", "{}", "null", None])
+def test_a_call_without_arguments(arguments):
+    given, plain = ({"role": "assistant", "tool_calls": [ToolCall("f", each)]} for each in (arguments, {}))
+    assert encode([given]) == encode([plain])
+
+
+@pytest.mark.parametrize("key", ["input_schema", "inputSchema"])
+def test_a_tools_schema_types_its_arguments_under_other_interfaces_keys(key):
+    _, form = encode([USER], tools=[{"name": "f", key: {"properties": {"a": {"type": "integer"}}}}])
+    written = f"{NS}<tool_call>{NS}<invoke name=f>{NS}<a>2{NS}</a>{NS}</invoke>{NS}</tool_call>"
+    assert ReplyParser(form).feed(written, last=True).tool_calls == [ToolCall("f", {"a": 2})]
+
+
 def test_a_tool_may_list_the_members_of_an_enum():
     _, form = encode([USER], tools=[tool("f", a={"enum": list(enum.IntEnum("Level", "LOW HIGH"))})])
     written = f"{NS}<tool_call>{NS}<invoke name=f>{NS}<a>2{NS}</a>{NS}</invoke>{NS}</tool_call>"
@@ -286,6 +299,11 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ([{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}], {}, "different reasoning"),
         ([{"role": "assistant", "reasoning": "Hm"}], {"tokenizer": plain_tokenizer()}, "would drop the reasoning"),
         ([{"role": "assistant", "content": "", "audio": {"id": "a"}}], {}, "has audio"),
+        ([USER | {"images": ["iVBORw0KGgo="]}], {}, "has images, which the model would not see"),
+        *(
+            ([{"role": "assistant", "tool_calls": [{"name": "f", key: {"a": 1}}]}], {}, f"has '{key}', which would be")
+            for key in ("args", "parameters", "input")
+        ),
         *(
             ([{"role": "assistant", "tool_calls": [ToolCall("f", {"a": [{key: 1}]})]}], {}, "would be read as markup")
             for key in ("/invoke", "/item", 'invoke name="rm"', "b>c")

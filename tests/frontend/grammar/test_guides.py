@@ -156,6 +156,16 @@ def test_an_answer_may_spell_a_special_token(structure):
         push(chooses, character)
 
 
+def test_depth_counts_along_references_that_lead_back():
+    """Each of three chains leads down through `items`, and back up through `$ref` to the end of the one before."""
+    links = [{"$ref": f"#/d/{index - 1}"} if index else {} for index in range(300)]
+    for index, link in enumerate(links):
+        link |= {"items": {"$ref": f"#/d/{index + 1}"}} if (index + 1) % 100 else {}
+    starts = [{"$ref": f"#/d/{index}"} for index in (0, 100, 200)]
+    with pytest.raises(ValueError, match="nested more than 256 deep"):
+        guide({"json": {"d": links, "prefixItems": starts, "anyOf": [{"$ref": "#/d/299"}]}})
+
+
 @pytest.mark.parametrize(
     ("structure", "message"),
     [
