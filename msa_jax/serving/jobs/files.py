@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import importlib.util
+import itertools
 import json
 import zlib
 from collections.abc import Collection, Iterator
@@ -62,8 +63,10 @@ def _unclear_nulls(value: Any, place: tuple[str, ...], is_data: bool = False) ->
     elif isinstance(value, dict):
         # A default and examples restrict no answer, but the model reads them in a tool's schema.
         keywords = ("const", "enum", "default", "examples") if "tools" in place else ("const", "enum")
+        # A property may itself be called "properties", as in GeoJSON. Then its keys are keywords again.
+        keys_are_names = len(list(itertools.takewhile(lambda step: step == "properties", reversed(place)))) % 2
         for key, item in value.items():
-            is_keyword = key in keywords and place[-1] != "properties"
+            is_keyword = key in keywords and not keys_are_names
             if item is None and (is_data or (is_keyword and key in ("const", "default"))):
                 yield (*place, str(key))
             yield from _unclear_nulls(item, (*place, str(key)), is_data or is_keyword)

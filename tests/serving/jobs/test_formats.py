@@ -82,6 +82,7 @@ def test_parquet_gives_what_the_same_lines_give(job):
         ("structured_outputs", [{"json": {"anyOf": [{"const": x}]}} for x in ("a", None)], "row 2: .*anyOf.const"),
         ("structured_outputs", [{"json": {"enum": [{"a": None}]}}], "json.enum.a"),
         ("tools", [[tool("f", x={"default": None})]], "properties.x.default"),
+        ("tools", [[tool("f", properties={"default": None})]], "properties.properties.default"),
         ("body", [{"response_format": {"json_schema": {"schema": {"const": None}}}}], "schema.const"),
     ],
 )
