@@ -147,7 +147,7 @@ def test_a_body_is_freed_when_its_request_ends_without_waiting_for_a_collection(
 
 def test_a_large_response_comes_in_parts_and_is_whole(serve):
     response = serve(max_queue=256).start({"prompt": [1] * 900, "n": 256, "return_token_ids": True}).getresponse()
-    assert response.headers["Collective-Encoding"] == "chunked"
+    assert response.headers["Transfer-Encoding"] == "chunked"
     choices = json.load(response)["choices"]
     assert [(c["index"], c["prompt_token_ids"]) for c in choices] == [(index, [1] * 900) for index in range(256)]
 
