@@ -10,6 +10,7 @@ from typing import Any
 from msa_jax.checks import checked_items, invalid
 from msa_jax.frontend.chat.content import checked_content, images_in, joined, num_characters
 
+MAX_MESSAGES = 20_000
 MAX_DEPTH = 64
 MAX_TOOL_VALUES = 100_000
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details")
@@ -60,6 +61,8 @@ def checked_messages(items: Sequence[Any]) -> list[Message]:
     """
     if not items:
         raise ValueError("messages is empty; a chat needs at least 1")
+    if len(items) > MAX_MESSAGES:
+        raise ValueError(f"there are {len(items)} messages; the limit is {MAX_MESSAGES}")
     return [_message(f"message {index}", item) for index, item in enumerate(items)]
 
 

@@ -15,6 +15,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from msa_jax.frontend.chat.calls import ToolCall
+from msa_jax.frontend.chat.messages import checked_messages
 from msa_jax.frontend.chat.reply import PLAIN, ReplyParser
 from msa_jax.frontend.chat.template import Chat
 from msa_jax.frontend.codec import Codec
@@ -331,3 +332,9 @@ DEEP = json.loads("[" * 100 + "]" * 100)
 def test_mistakes_are_named(messages, options, message):
     with pytest.raises(ValueError, match=message):
         encode(messages, **options)
+
+
+def test_a_chat_may_have_20000_messages():
+    assert len(checked_messages([USER] * 20_000)) == 20_000
+    with pytest.raises(ValueError, match="20001 messages; the limit is 20000"):
+        checked_messages([USER] * 20_001)
