@@ -18,7 +18,8 @@ _KIB = (8, 16, 128, 256, 512, 1024, 64 * 1024, 128 * 1024)
 _NCCL_MICROSECONDS = (16.0, 19.0, 19.0, 19.1, 20.1, 25.4, 325, 579)
 _KERNEL_MICROSECONDS = (5.1, 5.3, 7.9, 10.8, 12.0, 15.0, 344, 577)
 """Of vLLM's one-shot and two-shot kernels. XLA's own are taken to be as fast."""
-_LARGEST_SUM_IN_KERNEL = 4 * 2**20
+_LARGEST_SUM_IN_KERNEL = 32 * 2**20
+"""In bytes, over all ranks."""
 
 
 class Charge(NamedTuple):
@@ -30,7 +31,7 @@ class Charge(NamedTuple):
 
 def in_own_kernel(collective: Collective) -> bool:
     """Whether XLA compiles it to a kernel of its own on NVLink, and not to a call of NCCL."""
-    return collective.kind == "sum" and collective.num_bytes <= _LARGEST_SUM_IN_KERNEL
+    return collective.kind == "sum" and collective.ranks * collective.num_bytes <= _LARGEST_SUM_IN_KERNEL
 
 
 def charge(sent: Iterable[Collective]) -> Charge:

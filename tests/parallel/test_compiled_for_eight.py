@@ -49,7 +49,7 @@ def test_a_decode_step_is_one_graph(shape, bucket):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(1, 8), (2, 4), (4, 2)])
-@pytest.mark.parametrize("rows", [336, 352])
-def test_the_charges_know_where_xla_turns_to_nccl(shape, rows):
-    compiled(shape, Bucket(rows - 16, 16, rows))
+@pytest.mark.parametrize(("shape", "most_rows"), [((1, 8), 336), ((2, 4), 672), ((4, 2), 1360)])
+def test_the_charges_know_where_xla_turns_to_nccl(shape, most_rows):
+    assert "kAllReduce" not in compiled(shape, Bucket(most_rows - 16, 16, most_rows))
+    assert "kCollectiveKernel" not in compiled(shape, Bucket(most_rows, 16, most_rows + 16))
