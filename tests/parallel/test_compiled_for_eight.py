@@ -53,3 +53,10 @@ def test_a_decode_step_is_one_graph(shape, bucket):
 def test_the_charges_know_where_xla_turns_to_nccl(shape, most_rows):
     assert "kAllReduce" not in compiled(shape, Bucket(most_rows - 16, 16, most_rows))
     assert "kCollectiveKernel" not in compiled(shape, Bucket(most_rows, 16, most_rows + 16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "rows"), [((8, 1), 384), ((2, 4), 8320)])
+def test_a_large_step_gathers_once_a_layer(shape, rows):
+    launches = compiled(shape, Bucket(rows - 16, 16, rows, greedy=True))
+    assert len(re.findall(r"\d+: kAllGather", launches)) == 2 + (shape[1] > 1)  # With `model` ranks, the tokens too.

@@ -48,6 +48,8 @@ def step_compiler_options(platform: str, mesh: Mesh | None) -> CompilerOptions:
     if mesh is not None and mesh.size > 1:
         # A program that spans all GPUs would keep its temporaries in the memory for collectives, which cannot grow.
         options["xla_gpu_temp_buffer_use_collective_color"] = False
+        # Rows and their experts are gathered in one call of NCCL. By default XLA joins gathers only up to 30 MiB.
+        options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**34
         if _GRAPH_KINDS not in os.environ.get("XLA_FLAGS", ""):
             options[_GRAPH_KINDS] = ",".join(_CAPTURED_ON_A_MESH)
     return tuple(options.items())
