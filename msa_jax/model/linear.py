@@ -45,17 +45,17 @@ class Linear(nnx.Module):
         self, x: jax.Array, out_dtype: DTypeLike | None = None, *, backend: pk.BackendLike = "auto"
     ) -> jax.Array:
         y = multiply(x, self.weight.get_value(), out_dtype if self.bias is None else jnp.float32, backend)
-        if self._columns_are_cut:
+        if self.columns_are_cut:
             y = self.collectives.sum(y)
         return y if self.bias is None else (y + self.bias[...]).astype(out_dtype or x.dtype)
 
     def partial(self, x: jax.Array, *, backend: pk.BackendLike = "auto") -> jax.Array:
-        if self._columns_are_cut and self.bias is None:
+        if self.columns_are_cut and self.bias is None:
             return multiply(x, self.weight.get_value(), None, backend)
         return self.collectives.as_partial(self(x, backend=backend))
 
     @property
-    def _columns_are_cut(self) -> bool:
+    def columns_are_cut(self) -> bool:
         return any(isinstance(axis, str) and MESH_AXES[axis] for axis in axes_of(self.weight)[1:])
 
 

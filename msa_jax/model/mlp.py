@@ -12,7 +12,7 @@ from msa_jax.model.fusion import can_fuse, fusable, partial_result
 from msa_jax.model.linear import Linear, bare_weight
 from msa_jax.model.weights import random_weight
 from msa_jax.parallel.collectives import Collectives
-from msa_jax.parallel.mesh import DATA, expert_axes
+from msa_jax.parallel.mesh import DATA, MODEL, expert_axes
 from msa_jax.parallel.placement import Units
 from pallas_kernels.products.quantized import Weight
 from pallas_kernels.router import choose_experts
@@ -121,4 +121,7 @@ class MoE(nnx.Module):
         if self.collectives.size(DATA) > 1 or not can_fuse(self.shared) or self.shared.config != self.config:
             return None
         gate_up, down = bare_weight(self.shared.gate_up), bare_weight(self.shared.down)
-        return None if gate_up is None or down is None else (gate_up, down)
+        if gate_up is None or down is None:
+            return None
+        # Their result is summed over the `model` ranks, so an expert that is not cut would count several times.
+        return (gate_up, down) if self.shared.down.columns_are_cut or self.collectives.size(MODEL) == 1 else None

@@ -121,10 +121,20 @@ def changed_model(source, saved, mesh):
     return {name: np.asarray(x).tolist() for name, x in results.items()}
 
 
+def with_whole_shared_expert(source, mesh):
+    """Its weights are new Params, which name no axes, so every device has all of them."""
+    model = load_model(source)
+    shared = model.layers[1].mlp.shared
+    for projection in shared.gate_up, shared.down:
+        projection.weight = nnx.Param(projection.weight[...])
+    return np.asarray(shard_model(model, mesh)(np.array([PROMPTS[2]]), np.array([38]))[0]).tolist()
+
+
 def changed_on_mesh(source, saved):
     """Each group lies on two devices, the index key on all, and the vocabulary is padded."""
     jax.config.update("jax_num_cpu_devices", 8)
-    return changed_model(source, saved, make_mesh(1, 8))
+    mesh = make_mesh(1, 8)
+    return changed_model(source, saved, mesh) | {"whole": with_whole_shared_expert(source, mesh)}
 
 
 def packed_slabs(source):

@@ -101,6 +101,7 @@ def test_training_and_overridden_modules_give_one_devices_logits(twins, tmp_path
     assert np.abs(expected["trained"] - torch_logits(twins[1], PROMPTS[2])).max() > 0.5
     for name, logits in expected.items():
         np.testing.assert_allclose(result[name], logits, atol=1e-3, err_msg=name)
+    np.testing.assert_allclose(result["whole"], torch_logits(twins[1], PROMPTS[2]), atol=1e-4)
 
 
 def test_experts_cut_by_width_and_packed_match_transformers_and_save_whole(tmp_path):
