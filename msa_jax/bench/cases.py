@@ -43,8 +43,7 @@ class Bench:
 
     def decode(self, count: int, context: int, sampler: str) -> Case:
         params, model = SAMPLERS[sampler], self.llm.model
-        smallest = next(bucket for bucket in self.ladder if bucket.num_requests >= count)
-        bucket = self.variant(smallest, not params.temperature, [[context] * count])
+        bucket = self.variant(self._decode_bucket(count), not params.temperature, [[context] * count])
         caches = jax.eval_shape(lambda: model.init_cache(1, self.runner.state.caches[0].kv_dtype))
         num_bytes = floor.decode_bytes(model, self.sizes, caches, count, self.runner.sizes.width, context)
         rounds = functools.partial(self.loads.decode, count, context, params, bucket.steps)
@@ -61,14 +60,16 @@ class Bench:
         return [case.bucket for case in cases] + [self.variant(for_prompts, case.bucket.greedy) for case in cases]
 
     def all_buckets(self) -> list[Bucket]:
-        return [variant for bucket in self.ladder for variant in self.llm.engine.sizes.variants(bucket)]
+        return list(self.llm.engine.sizes.variants(*self.ladder))
 
     def loop_buckets(self, clients: int, longest: int, sampler: str) -> list[Bucket]:
         """Those that a closed loop may run."""
         greedy = not SAMPLERS[sampler].temperature
-        decode = next(bucket for bucket in self.ladder if bucket.num_requests >= clients)
-        buckets = [decode, *(bucket for bucket in self.ladder if bucket.chunk)]
+        buckets = [self._decode_bucket(clients), *(bucket for bucket in self.ladder if bucket.chunk)]
         return [self.variant(b, greedy, contexts) for b in buckets for contexts in ((), [[longest] * clients])]
+
+    def _decode_bucket(self, count: int) -> Bucket:
+        return next(bucket for bucket in self.ladder if bucket.num_requests >= count)
 
     def compile(self, buckets: list[Bucket]) -> dict[str, float]:
         """Compile these, and keep the engine to them."""

@@ -98,7 +98,7 @@ class Engine:
     def warmup(self, embeds: bool = False) -> None:
         """Compile every bucket. With `embeds`, also for prompts that hold embeddings."""
         with self._turn():
-            buckets = sorted(variant for bucket in self.scheduler.buckets for variant in self.sizes.variants(bucket))
+            buckets = sorted(self.sizes.variants(*self.scheduler.buckets))
             self.runner.warm(buckets)
             if embeds:
                 self.runner.warm([bucket for bucket in buckets if bucket.chunk], embeds)

@@ -101,8 +101,9 @@ def set_collectives(model: Transformer, collectives: Collectives) -> None:
 def _check_axes_are_named(model: Transformer) -> None:
     """These modules take their weights to be cut, so one that was left whole would count several times."""
     for path, module in nnx.iter_modules(model):
-        names = ["gate_up", "down"] if isinstance(module, MoE) else ["weight"] * isinstance(module, Vocabulary)
-        for name in names:
+        if not isinstance(module, MoE | Vocabulary):
+            continue
+        for name in ("gate_up", "down") if isinstance(module, MoE) else ("weight",):
             if not axes_of(getattr(module, name)):
                 raise ValueError(
                     f"{'.'.join(map(str, (*path, name)))} was replaced by a Param that does not name its axes, so it "

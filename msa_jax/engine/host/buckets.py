@@ -87,10 +87,14 @@ class Sizes:
         dealt = not bucket.chunk and self.selecting_ranks > 1 and self._spared(contexts) >= self.least_spared
         return bucket._replace(greedy=greedy and bucket.num_requests <= self.greedy_batch, dealt=dealt)
 
-    def variants(self, bucket: Bucket) -> set[Bucket]:
-        """All that `variant` can make of it."""
-        longest = [[self.max_len] * bucket.num_requests]
-        return {self.variant(bucket, greedy, contexts) for greedy in (True, False) for contexts in ((), longest)}
+    def variants(self, *buckets: Bucket) -> set[Bucket]:
+        """All that `variant` can make of them."""
+        return {
+            self.variant(bucket, greedy, contexts)
+            for bucket in buckets
+            for greedy in (True, False)
+            for contexts in ((), [[self.max_len] * bucket.num_requests])
+        }
 
     def _spared(self, contexts: Sequence[Sequence[int]]) -> int:
         """A step takes as long as its fullest device. Dealt, that is about the one with the longest request."""
