@@ -59,7 +59,7 @@ def params(count, **changes):
 def test_capture_and_forcing_hold_across_chunks_mixed_batches_and_preemption():
     llm, prompts, forced = small_llm(), [prompt(n, n) for n in (45, 3, 41, 30, 52)], [FORCED, None, None, FORCED, None]
     completions = llm.generate(prompts, params(45), capture=True, forced=forced)
-    assert preemptions(llm)
+    assert preemptions(llm) and {bucket.steps for bucket in llm.engine.runner.calls if not bucket.chunk} == {1, 3}
     for tokens, completion, choices in zip(prompts, completions, forced, strict=True):
         assert len(completion.choices[1].blocks) == len(tokens) + 44
         assert_as_uncached(tokens, completion, choices)

@@ -80,7 +80,7 @@ def _for_host(mesh: Mesh | None, results: Any) -> Any:
 def _parts(most: Needs, bucket: Bucket) -> list[Needs]:
     """Between them, these use every program that a call of the bucket can use if it needs no more than `most`."""
     if bucket.steps > 1:
-        return [Needs()]
+        return [Needs(), Needs(rules=most.rules and not bucket.greedy), Needs(recording=most.recording)]
     prompts = bool(bucket.chunk)
     with_embeddings, with_tapes = sorted({False, most.embeddings and prompts}), sorted({False, most.tapes})
     layers = [Needs(embeddings, tapes, tapes) for embeddings, tapes in itertools.product(with_embeddings, with_tapes)]
@@ -154,8 +154,11 @@ class Runner:
             self.launch_layers(plan, needs)
             return self.launch_next_tokens(plan, None, needs)
         self._send_batch(plan)
-        self.state, results = self._call(bucket)()
-        self._buffers["results", bucket] = results
+        state, results = self._call(bucket, needs or plan.needs)()
+        self.state, self._rules = state._replace(rules=None), state.rules or self._rules
+        self._buffers["results", bucket] = results._replace(chosen=None)
+        if results.chosen is not None:
+            self._buffers["chosen", bucket] = results.chosen
         return self._to_host(results)
 
     def launch_layers(self, plan: Plan, needs: Needs | None = None) -> None:
@@ -196,13 +199,13 @@ class Runner:
 
     def trace(self, bucket: Bucket) -> jax.stages.Traced:
         """All of a plain call as one program, to inspect. One of a single step is run in two halves."""
-        launch: Any = self._call(bucket)
+        launch: Any = self._call(bucket, Needs())
         return launch.func.trace(*launch.args)
 
     def warm(self, buckets: Sequence[Bucket], most: Needs | None = None, rules: Rules | None = None) -> list[float]:
         """Compile the buckets' programs side by side, and run each with no live row. Returns the seconds for each.
 
-        Calls of one step are also prepared for any part of what `most` needs. `rules` stands for all of its kind.
+        Calls are also prepared for any part of what `most` needs. `rules` stands for all of its kind.
         """
         if rules is not None:
             self._seat_rules(rules, rules.state(array("i", [0]), 1), None, None)
@@ -227,11 +230,13 @@ class Runner:
     def _launches(self, plan: Plan, needs: Needs) -> list[Launch]:
         bucket = plan.bucket
         if bucket.steps > 1:
-            return [self._call(bucket)]
+            return [self._call(bucket, needs)]
         return [self._layers(plan, needs), self._next_tokens(bucket, needs)] + [self._score(bucket)] * needs.scores
 
-    def _call(self, bucket: Bucket) -> Launch:
-        arguments = self.weights, self.state, self._results(bucket), step.Inputs(self._packed(bucket))
+    def _call(self, bucket: Bucket, needs: Needs) -> Launch:
+        state = self.state._replace(rules=self._rules if needs.rules else None)
+        results = self._results(bucket)._replace(chosen=self._chosen(bucket) if needs.recording else None)
+        arguments = self.weights, state, results, step.Inputs(self._packed(bucket))
         return functools.partial(jitted_call(self._functions, bucket), *arguments)
 
     def _layers(self, plan: Plan, needs: Needs) -> Launch:
@@ -239,7 +244,7 @@ class Runner:
         tapes = chosen = embeddings = None
         if needs.tapes:
             tapes = self._input("tapes", bucket, lambda: pack_tapes([], bucket, self.sizes, columns(config)))
-            chosen = self._output("chosen", _rung(bucket), lambda: np.zeros((bucket.num_rows, columns(config)), "i4"))
+            chosen = self._chosen(_rung(bucket))
         if needs.embeddings:
             shape = bucket, config.hidden_size, self.model.dtype
             embeddings = self._by_rank(pack_embeddings(spans, *shape) for spans in plan.by_rank)
@@ -302,6 +307,10 @@ class Runner:
 
     def _results(self, bucket: Bucket) -> Results:
         return self._output("results", bucket, lambda: step.blank_results(bucket, self.sizes))
+
+    def _chosen(self, bucket: Bucket) -> jax.Array:
+        shape = bucket.steps, bucket.num_rows, columns(self.model.config)
+        return self._output("chosen", bucket, lambda: np.zeros(shape, np.int32))
 
     def _activations(self, bucket: Bucket) -> step.Activations:
         blank = functools.partial(step.blank_activations, bucket, self.model, self.drafter)

@@ -66,7 +66,7 @@ class Activations(NamedTuple):
 class LayerOutputs(NamedTuple):
     activations: Activations
     chosen: jax.Array | None
-    """[T, columns]: every row's blocks and experts, in a step with tapes."""
+    """[1, T, columns]: every row's blocks and experts, in a step that records them."""
 
 
 def call(
@@ -76,8 +76,12 @@ def call(
 
     def step(index: Any, carried: tuple[State, Results]) -> tuple[State, Results]:
         state, results = carried
-        caches, (activations, _) = layers(program, bucket, weights, state.caches, None, state.seats, inputs)
+        recorded, results = results.chosen, results._replace(chosen=None)
+        outputs = LayerOutputs(Activations(None, None), recorded)
+        caches, (activations, chosen) = layers(program, bucket, weights, state.caches, outputs, state.seats, inputs)
         state, results = next_tokens(program, bucket, weights, state, results, activations, inputs.packed, None, index)
+        if chosen is not None:
+            results = results._replace(chosen=recorded.at[index].set(chosen[0]))
         return state._replace(caches=caches), results
 
     # With a constant count the host queues every pass at once. To test a condition, it would wait for each.
@@ -89,11 +93,11 @@ def layers(
     bucket: Bucket,
     weights: list[jax.Array],
     caches: Any,
-    overwritten: LayerOutputs | None,
+    overwritten: LayerOutputs,
     seats: Seats,
     inputs: Inputs,
 ) -> tuple[Any, LayerOutputs]:
-    """The first half of a step: from its tokens to its hidden states."""
+    """The first half of a step: from its tokens to its hidden states, and its choices if there is room for them."""
     model, drafter = program.modules(weights)
     config, batch = model.config, unpack(inputs.packed, bucket, program.sizes)
     tokens, spans, _ = _gather_rows(bucket, batch, seats)
@@ -107,8 +111,8 @@ def layers(
     trace = model.trace(
         tokens, caches, spans, forced=forced, backend=options, embeddings=embeddings, trace_once=True, deal=deal
     )
-    if inputs.tapes is not None:
-        chosen = to_table(all_groups(trace.choices, config, model.collectives), config, len(tokens), jnp)
+    if overwritten.chosen is not None:
+        chosen = to_table(all_groups(trace.choices, config, model.collectives), config, len(tokens), jnp)[None]
     tapped = [trace.residuals[layer] for layer in _taps(drafter)]
     return trace.caches, LayerOutputs(Activations(trace.hidden, jnp.hstack(tapped) if tapped else None), chosen)
 

@@ -68,7 +68,7 @@ class Span:
 
 
 class Needs(NamedTuple):
-    """What a call of one step does for some of its requests. The device has other programs for each."""
+    """What a call does for some of its requests. The device has other programs for each."""
 
     embeddings: bool = False
     tapes: bool = False
@@ -122,7 +122,7 @@ class Results(NamedTuple):
     scores: Logprobs | None = None
     """[T], for the token that follows each row, if a prompt is scored."""
     chosen: Any = None
-    """[T, columns]: each row's blocks and experts, if a request has a tape."""
+    """[S, T, columns]: each row's blocks and experts, if a request records them."""
 
 
 def describe(error: Exception) -> str:

@@ -146,11 +146,6 @@ class Request:
         return not self.params.temperature and self.params.logprobs is None and not (self.rules or self.guide)
 
     @property
-    def needs_single_steps(self) -> bool:
-        """Only a call of one step takes masks, rules or tapes."""
-        return bool(self.guide or self.rules or self.tape)
-
-    @property
     def rushed(self) -> bool:
         """Whether it may take another request's seat, and has the steps kept short."""
         return len(self.tokens) < self.rush_len

@@ -95,7 +95,9 @@ class Scheduler:
     def _decode_bucket(self, decoders: list[list[Request]]) -> Bucket:
         count = max(map(len, decoders))
         bucket = next(bucket for bucket in self.buckets if not bucket.chunk and bucket.num_requests >= count)
-        single = any(request.needs_single_steps for requests in decoders for request in requests)
+        plan = Plan(bucket, [[*map(self._decode_span, requests)] for requests in decoders])
+        # Masks and forced choices come from the host. Rules beside a recording are too rare for a program of their own.
+        single = any(span.guided or span.forced for span in plan.spans) or (plan.needs.rules and plan.needs.recording)
         return bucket._replace(steps=1) if single else bucket
 
     def _decode_span(self, request: Request) -> Span:
@@ -219,18 +221,19 @@ def _take_scores(span: Span, scores: Logprobs, first_row: int) -> None:
 
 
 def _record_choices(spans: list[Span], result: Results) -> None:
-    """Write a step's blocks and experts on the tapes, before its tokens are appended. Rejected drafts are left out."""
-    first_row = 0
-    for b, span in enumerate(spans):
-        request = span.request
-        if span.from_prompt:
-            start, num_kept, num_rows = span.start, span.count, span.count
-        else:
-            start, num_kept = len(request.tokens) - 1, int(result.num_tokens[b, 0])
-            num_rows = 1 + int(result.drafted[b, 0]) if num_kept else 0  # A request that has stopped is padding.
-        if request.tape and request.tape.recording and not request.finish_reason:
-            request.tape.write(start, result.chosen[first_row : first_row + num_kept])
-        first_row += num_rows
+    """Write a call's blocks and experts on the tapes, before its tokens are appended. Rejected drafts are left out."""
+    positions = [span.start if span.from_prompt else len(span.request.tokens) - 1 for span in spans]
+    for chosen, num_tokens, drafted in zip(result.chosen, result.num_tokens.T, result.drafted.T, strict=True):
+        first_row = 0
+        for b, span in enumerate(spans):
+            request, num_kept, num_rows = span.request, span.count, span.count
+            if not span.from_prompt:
+                num_kept = int(num_tokens[b])
+                num_rows = 1 + int(drafted[b]) if num_kept else 0  # A request that has stopped is padding.
+            if request.tape and request.tape.recording and not request.finish_reason:
+                request.tape.write(positions[b], chosen[first_row : first_row + num_kept])
+            positions[b] += num_kept
+            first_row += num_rows
 
 
 def _likeliest(logprobs: Logprobs, where: slice | tuple, count: int) -> list[dict[int, float]]:

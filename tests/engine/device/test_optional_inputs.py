@@ -75,6 +75,7 @@ def test_rules_and_guides_hold_under_drafts_and_preemption_and_leave_others_alon
         plain(prompts[2], 60, lambda new: [token for token in range(40) if new.count(token) < 2]),
     ]
     assert preemptions(llm) and 0 < guided.accepted < guided.drafted and all(request.drafted for request in ruled)
+    assert {bucket.steps for bucket in llm.engine.runner.calls if not bucket.chunk} == {1, 3}
 
 
 def test_embeddings_replace_tokens_across_chunks_and_have_their_own_cached_pages():

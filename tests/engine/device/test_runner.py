@@ -17,6 +17,7 @@ from msa_jax.engine.device import executables, memory, programs
 from msa_jax.engine.device.compiling import step_compiler_options
 from msa_jax.engine.device.executables import Build
 from msa_jax.engine.host.buckets import Sizes
+from msa_jax.engine.host.plan import Needs
 from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights.parameters import abstract_model
 from tests.helpers.engines import assert_all_returned, assert_greedy, fewer_programs, prompt, small_llm, small_model
@@ -116,7 +117,7 @@ def test_tracing_a_step_reads_nothing_of_the_process(monkeypatch):
     monkeypatch.setattr(programs, "_IN_USE", {})
     runner = small_llm().engine.runner
     bucket = runner.sizes.buckets()[-1]
-    runner._call(bucket)  # Makes its buffers.
+    runner._call(bucket, Needs())  # Makes its buffers.
     for owner, name in (jax, "default_backend"), (jax, "devices"), (pk.Options, "for_device"):
         monkeypatch.setattr(owner, name, mock.Mock(side_effect=AssertionError(name)))
     assert runner.trace(bucket).jaxpr.eqns
