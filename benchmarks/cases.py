@@ -94,6 +94,18 @@ _SHARE_PREFILL = {
     "prefill-1x128K-8heads": Case(8 * K, (128 * K,), groups=1, heads=8),
     "prefill-1x128K-16heads": Case(8 * K, (128 * K,), groups=1),
 }
+_CHUNKS = {
+    "chunk256-32K-8heads": Case(256, (32 * K,), groups=1, heads=8),
+    "chunk1K-8K-8heads": Case(K, (8 * K,), groups=1, heads=8),
+    "chunk1K-128K-8heads": Case(K, (128 * K,), groups=1, heads=8),
+    "chunk4K-32K-8heads": Case(4 * K, (32 * K,), groups=1, heads=8),
+    "chunk512-128K-16heads": Case(512, (128 * K,), groups=1),
+    "chunk2K-32K-16heads": Case(2 * K, (32 * K,), groups=1),
+    "chunk256-8K-32heads": Case(256, (8 * K,), groups=2),
+    "chunk4K-128K-32heads": Case(4 * K, (128 * K,), groups=2),
+}
+CHUNKS = _CHUNKS | _overlapping(_CHUNKS)
+"""The smaller chunks of one prompt that a device gets on a mesh."""
 OTHERS = {
     "decode-1x512K+31x4K": Case(1, (512 * K,) + (4 * K,) * 31),
     "decode-1x8K-8heads": Case(1, (8 * K,), groups=1, heads=8),
@@ -104,4 +116,4 @@ OTHERS = {
     # At this correlation, prefill's two kernels cost the same.
     "prefill-1x128K-crossover": Case(8 * K, (128 * K,), correlation=0.97),
 }
-CASES = DECODE | PREFILL | OVERLAPPING_PREFILL | OTHERS
+CASES = DECODE | PREFILL | OVERLAPPING_PREFILL | CHUNKS | OTHERS

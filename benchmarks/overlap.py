@@ -36,7 +36,7 @@ def figures(blocks: np.ndarray) -> dict:
     return {
         "blocks_of_4_tokens": round(float(by_part.mean()), 1),
         "cost_over_sorting": round(float(costs.mean()), 2),
-        "share_sorted": round(float(prefill_mgpu.scattered(costs, np.ones_like(costs)).mean()), 3),
+        "share_sorted": round(float(prefill_mgpu.left_to_sorting(costs, np.ones_like(costs)).mean()), 3),
     }
 
 

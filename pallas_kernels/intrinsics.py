@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -73,12 +74,12 @@ def let_the_next_kernel_start() -> None:
 
 
 def gather(ref: Ref, indices: jax.Array, layout: Layout, *, interpret: bool) -> jax.Array:
-    """`ref[indices]`, from a vector of int32 in shared memory. `layout` has runs of one."""
+    """`ref[indices]`, from a vector of int32. `layout` has runs of one."""
     if interpret:
         return ref[...][indices]
     result = plgpu.ShapeDtypeStruct(indices.shape, ref.dtype, layout=layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, layout), return_type=result)
     def load_each(_: mgpu.LaunchContext, ref: ir.Value, indices: Fragment) -> Fragment:
         def load_one(index: ir.Value) -> ir.Value:
             return vector.load(index.type, ref, [_as_index(index)])
@@ -90,7 +91,7 @@ def gather(ref: Ref, indices: jax.Array, layout: Layout, *, interpret: bool) -> 
 
 
 def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
-    """`ref[indices] = values`, on the terms of `gather`."""
+    """`ref[indices] = values` in shared memory, on the terms of `gather`."""
     if interpret:
         ref[...] = ref[...].at[indices].set(values)
         return
@@ -101,6 +102,23 @@ def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, 
             vector.store(value, ref, [_as_index(index)])
 
     store_each(ref, indices, values)
+
+
+def scatter_or(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
+    """`ref[indices] |= values`, on the terms of `scatter`. An index may repeat, and any order gives the same bits."""
+    if interpret:
+        by_place = jnp.where(indices.reshape(-1, 1) == jnp.arange(ref.shape[0]), values.reshape(-1, 1), 0)
+        ref[...] |= lax.reduce_or(by_place, (0,))
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def or_each(_: mgpu.LaunchContext, ref: ir.Value, *arrays: Fragment) -> None:
+        for index, value in zip(*(array.registers.flat for array in arrays), strict=True):
+            ptx = "{ .reg .b32 at; mad.lo.u32 at, $1, 4, $0; red.shared.or.b32 [at], $2; }"
+            operands = _address(ref), vector.extract(index, [], [0]), vector.extract(value, [], [0])
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, "r,r,r,~{memory}", has_side_effects=True)
+
+    or_each(ref, indices, values)
 
 
 def copy_rows(source: Ref, rows: jax.Array, layout: Layout, target: Ref, transforms: Any, *, row_bytes: int) -> None:

@@ -27,6 +27,7 @@ WGMMA = plgpu.Layout.WGMMA
 LOG2_E = math.log2(math.e)
 LONGEST_OUTER_AXIS = 65_535
 """CUDA refuses to launch a grid with a longer axis, unless that is the one that varies fastest."""
+LANE_SUMS = plgpu.SMEM((int(math.log2(LANES)), LANES), jnp.int32)
 
 
 def launch(
@@ -199,6 +200,22 @@ def convert(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 def select(condition: jax.Array, a: jax.Array | int, b: jax.Array | int) -> jax.Array:
     """`jnp.where` for int32. Mosaic takes its result for unsigned when `a` is a scalar, until it is cast."""
     return jnp.where(condition, a, b).astype(jnp.uint32).astype(jnp.int32)
+
+
+def sum_of_lanes_before(x: jax.Array, smem: Ref, *, interpret: bool) -> tuple[jax.Array, jax.Array]:
+    """For an int32 in each lane, the sum of those in the lower lanes. And that of all. `smem` is a `LANE_SUMS`.
+
+    Each round adds the sum of as many lanes again. The caller must pass a barrier before it uses `smem` anew.
+    """
+    layout, sums = vector_layout(LANES), x
+    for doubling in range(smem.shape[0]):
+        smem[doubling] = sums
+        intrinsics.sync_warps()
+        # A shifted slice would not do: Mosaic reads it with `ldmatrix`, which needs whole runs of 16 bytes.
+        lane = iota((LANES,), 0, layout) - 2**doubling
+        lower = intrinsics.gather(smem.at[doubling], lane & (LANES - 1), layout, interpret=interpret)
+        sums += select(lane >= 0, lower, 0)
+    return sums - x, x.sum()
 
 
 def div(x: jax.Array, y: int | jax.Array) -> jax.Array:

@@ -111,8 +111,13 @@ def _attention(
         kernel = functools.partial(rows_triton.attention, device=options.device)
         return differentiable(kernel, definition, scale=scale)(q, cache, blocks, spans)
     top_k = None if blocks is None else blocks.shape[2]
-    splits = policy.splits(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, options, fp8=cache.kv_dtype == FP8)
-    dispatch.add_reason(splits.reason)
+    fp8 = cache.kv_dtype == FP8
+    splits = policy.splits(q.shape, cache.num_kv_heads, spans.max_q_len, top_k, options, fp8=fp8)
+    if splits.number:
+        choice_cost = policy.decoding_cost(q.shape, cache.num_kv_heads, spans.max_q_len, options, fp8=fp8)
+    else:
+        choice_cost = policy.sorting_cost(q.shape, cache.num_kv_heads, spans.page_table.shape)
+    dispatch.add_reason(splits.reason + "; flash for tokens that choose alike" * bool(splits.number and choice_cost))
     return attend_mgpu.attention(
         q,
         cache,
@@ -120,7 +125,7 @@ def _attention(
         spans,
         scale=scale,
         splits=splits.number,
-        sorting=policy.sorting_cost(q.shape, cache.num_kv_heads, spans.page_table.shape),
+        choice_cost=choice_cost,
         multiprocessors=options.multiprocessors,
         interpret=options.interpret,
         invariant=options.invariant,

@@ -27,7 +27,9 @@ def unsupported(q: jax.Array, cache: Cache) -> str | None:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "splits", "sorting", "multiprocessors", "interpret", "invariant"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "splits", "choice_cost", "multiprocessors", "interpret", "invariant")
+)
 def attention(
     q: jax.Array,
     cache: Cache,
@@ -36,26 +38,27 @@ def attention(
     *,
     scale: float,
     splits: int,
-    sorting: float | None = None,
+    choice_cost: float | None = None,
     multiprocessors: int,
     interpret: bool,
     invariant: bool = False,
 ) -> jax.Array:
-    """`splits` of 0 takes the prefill kernels. A group is padded to 8 or 16 heads."""
+    """`splits` and `choice_cost` are as `policy` gives them. A group is padded to 8 or 16 heads."""
     settings: dict[str, Any] = {"scale": scale, "multiprocessors": multiprocessors, "interpret": interpret}
     groups = cache.num_kv_heads
 
     def softmax(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> Softmax:
-        if blocks is None and invariant:
-            return flash_mgpu.attend(q, cache, spans, splits=INVARIANT_DENSE_SPLITS, **settings)
+        if blocks is None and splits:
+            return decode_mgpu.dense(q, cache, spans, **settings)
         if blocks is None:
-            return (decode_mgpu.dense if splits else flash_mgpu.attend)(q, cache, spans, **settings)
-        if splits:
+            flash_splits = INVARIANT_DENSE_SPLITS if invariant else flash_mgpu.dense_splits(q, spans, multiprocessors)
+            return flash_mgpu.attend(q, cache, spans, splits=flash_splits, **settings)
+        if splits and choice_cost is None:
             return decode_mgpu.sparse(q, cache, blocks, spans, splits=splits, invariant=invariant, **settings)
         if invariant:  # The flash kernel rounds in its own way, and a row's neighbours decide whether it goes there.
             none = jnp.zeros(blocks.shape[:2], bool)
             return sorted_mgpu.attend(q, cache, blocks, spans, skip=none, invariant=True, **settings)
-        return prefill_mgpu.sparse(q, cache, blocks, spans, sorting=sorting, **settings)
+        return prefill_mgpu.sparse(q, cache, blocks, spans, choice_cost=choice_cost, decode_splits=splits, **settings)
 
     @jax.custom_vjp
     def attend(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> jax.Array:

@@ -29,6 +29,7 @@ class _Selection(NamedTuple):
     blocks: Any
     request: Any
     position: Any
+    skip: Any
 
 
 def sparse(
@@ -37,20 +38,25 @@ def sparse(
     blocks: jax.Array,
     spans: Spans,
     *,
+    skip: jax.Array | None = None,
     splits: int,
     scale: float,
     multiprocessors: int,
     interpret: bool,
     invariant: bool = False,
 ) -> Softmax:
-    """For `q` `[T * G, heads, DIM]` and `blocks` `[T, G, top_k]`.
+    """For `q` `[T * G, heads, DIM]` and `blocks` `[T, G, top_k]`. Where `skip` is set, nothing is written.
 
     Grid: rows and groups. Each is a cluster of `splits` CUDA blocks, which deal out its `blocks` in turn and then
     merge their results. If `invariant`, there must be a split for each block.
     """
     rows, groups, top_k = blocks.shape
 
-    def kernel(
+    def kernel(pools: Pools, selection: _Selection, *outputs: Ref, **scratch: Ref) -> None:
+        wanted = skip is None or selection.skip[lax.axis_index("row"), lax.axis_index("group")] == 0
+        pl.when(wanted)(lambda: attend(pools, selection, *outputs, **scratch))
+
+    def attend(
         pools: Pools, selection: _Selection, *outputs: Ref, smem: Buffers, cluster: Cluster | None = None
     ) -> None:
         row, group = lax.axis_index("row"), lax.axis_index("group")
@@ -69,6 +75,7 @@ def sparse(
         if cluster:
             cluster.merge(result)
 
+    selection = _Selection(blocks, *live_rows(spans, rows, PAGE), None if skip is None else skip.astype(jnp.int32))
     launch = mosaic.launch if splits == 1 else functools.partial(cluster_mgpu.launch, splits=splits)
     out, log_sums = launch(
         kernel,
@@ -78,7 +85,7 @@ def sparse(
         scratch={"smem": stream_mgpu.buffers(cache, q.shape[1], rows * groups * splits, multiprocessors, invariant)},
         reduces_across_warps=True,
         interpret=interpret,
-    )(stream_mgpu.pools(q, cache, spans), _Selection(blocks, *live_rows(spans, rows, PAGE)))
+    )(stream_mgpu.pools(q, cache, spans), selection)
     return Softmax(out.view(jnp.bfloat16), log_sums)
 
 

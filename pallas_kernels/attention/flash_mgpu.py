@@ -20,17 +20,47 @@ from pallas_kernels.attention.steps_mgpu import LOWEST, ROWS, Softmax
 from pallas_kernels.attention.unions_mgpu import Unions
 from pallas_kernels.cache import Cache, in_pool
 from pallas_kernels.mosaic import DIM, PAGE, WGMMA, WGMMA_ROWS, Ref
-from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles, rows_from_tiles
+from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles, places_in_tiles, rows_from_tiles
 
 CONSUMERS = 3
 CONSUMER_REGISTERS = 160
 PRODUCER_REGISTERS = 32
+MOST_SPLITS = 8
+# Times, in that of one step of a tile's walk, which is about 2 µs.
+_USUAL_UNION = 36
+_START = 3
+_MERGE_START, _MERGE_EACH = 1, 0.012
 
 
 def cut(q: jax.Array, cache: Cache, spans: Spans) -> tuple[Tiles, int]:
     """The kernel's tiles, and how many tokens each has room for."""
     size = CONSUMERS * WGMMA_ROWS // q.shape[1]
     return live_tiles(spans, len(q) // cache.num_kv_heads, PAGE, size), size
+
+
+def splits_for_unions(lists: int, multiprocessors: int) -> tuple[int, float]:
+    """The quickest number for about so many lists. And how much longer they then take than in a GPU that is full."""
+
+    def time(splits: int) -> float:
+        merging = _MERGE_START + _MERGE_EACH * lists * splits if splits > 1 else 0
+        return pl.cdiv(lists * splits, multiprocessors) * (_START + _USUAL_UNION / splits) + merging
+
+    best = min(range(1, MOST_SPLITS + 1), key=time)
+    return best, time(best) * multiprocessors / (lists * _USUAL_UNION)
+
+
+def dense_splits(q: jax.Array, spans: Spans, multiprocessors: int) -> int:
+    """Enough for a few waves, so that the longest request's walk does not outlast all the others."""
+    full_tiles = pl.cdiv(len(q) * q.shape[1], CONSUMERS * WGMMA_ROWS)
+    return max(min(4 * multiprocessors // full_tiles, spans.page_table.shape[1] // 16, MOST_SPLITS), 1)
+
+
+class Others(NamedTuple):
+    """What another kernel has done."""
+
+    result: Softmax
+    done: jax.Array
+    """`[T, G]`: the padding rows, and those whose union has a length of -1."""
 
 
 class _Refs(NamedTuple):
@@ -55,7 +85,7 @@ def attend(
     cache: Cache,
     spans: Spans,
     unions: Unions | None = None,
-    others: Softmax | None = None,
+    others: Others | None = None,
     *,
     splits: int = 1,
     scale: float,
@@ -64,7 +94,7 @@ def attend(
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]`, over each tile's union, or with no `unions` over all blocks.
 
-    A tile and group whose union has a length of -1 keeps its values in `others`, and so does a padding row.
+    The result is written over that of the `others`, where they have left it to this kernel.
 
     Grid: groups, one at a time, so that the CUDA blocks which run together share pages in L2; and tiles of tokens,
     the latest and so the longest first. One warpgroup brings the pages into shared memory. Each of the others takes 64
@@ -73,7 +103,7 @@ def attend(
     With unions, a CUDA block takes several tiles: all may be left to `others`, and starting a CUDA block costs more
     than looking at one.
 
-    Without unions, `splits` CUDA blocks may deal out a tile's blocks in turn, and `merge` follows.
+    Several `splits` deal out a tile's blocks in turn. They write their outputs tile by tile, and `merge` follows.
     """
     groups, heads = cache.num_kv_heads, q.shape[1]
     rows = len(q) // groups
@@ -116,12 +146,14 @@ def attend(
     # Queries are multiplied in the pages' type. They pass through their buffer, as the output does, as mere bits.
     dtype = steps.value_dtype(cache.kv_dtype)
     tiled = jax.ShapeDtypeStruct((num_tiles, groups * splits, size * heads), jnp.float32)
+    out_shape = len(q) if splits == 1 else num_tiles * groups * splits * size, heads, DIM
+    in_place = others is not None and splits == 1
     run = mosaic.launch(
         kernel,
         name="msa_flash",
         grid={"group": groups, "split": splits, "tile": stride},
         warpgroups=CONSUMERS + 1,
-        out_type=[jax.ShapeDtypeStruct((len(q) * splits, heads, DIM), dtype), tiled] if others is None else tiled,
+        out_type=tiled if in_place else [jax.ShapeDtypeStruct(out_shape, dtype), tiled],
         scratch={
             "q_smem": mosaic.operand((CONSUMERS, WGMMA_ROWS, DIM), dtype),
             "q_ready": plgpu.Barrier(num_arrivals=size // CONSUMERS, num_barriers=CONSUMERS),
@@ -132,21 +164,24 @@ def attend(
     )
 
     def by_row(tiled: jax.Array) -> jax.Array:
-        by_token = tiled.reshape(num_tiles, groups * splits, size, heads).swapaxes(1, 2)
+        by_token = tiled.reshape(num_tiles, groups, size, heads).swapaxes(1, 2)
         return rows_from_tiles(by_token, tiles, rows, 0).reshape(-1, heads)
 
     positions = live_rows(spans, rows, PAGE)[1]
     inputs = q.view(dtype), cache._k, cache._v, spans.page_table, jnp.stack(tiles, axis=1), positions, unions
-    if unions is None or others is None:
-        out, log_sums = run(*inputs)
-        result = Softmax(out.view(q.dtype), by_row(log_sums))
-        if splits == 1:
-            return result
-        counts = jnp.repeat(jnp.where(positions < 0, 0, splits), groups)
-        return merge(result, counts, multiprocessors=multiprocessors, interpret=interpret)
-    log_sums, out = mosaic.in_place(run, *inputs, written=others.out.view(dtype))
-    kept = by_row(jnp.repeat(unions.lengths < 0, size * heads))
-    return Softmax(out.view(q.dtype), jnp.where(kept, others.log_sums, by_row(log_sums)))
+    if others is not None and in_place:
+        log_sums, out = mosaic.in_place(run, *inputs, written=others.result.out.view(dtype))
+        log_sums = jnp.where(others.done.reshape(-1, 1), others.result.log_sums, by_row(log_sums))
+        return Softmax(out.view(q.dtype), log_sums)
+    out, log_sums = run(*inputs)
+    if splits == 1:
+        return Softmax(out.view(q.dtype), by_row(log_sums))
+
+    tile, token = (x[:, None] for x in places_in_tiles(tiles, rows))
+    places = (jnp.maximum(tile, 0) * groups * splits + jnp.arange(groups * splits)) * size + token
+    counts = jnp.where(tile < 0, 0, jnp.full(groups, splits)) if others is None else jnp.where(others.done, -1, splits)
+    partials, into = Softmax(out.view(q.dtype), log_sums.reshape(-1, heads)), others.result if others else None
+    return merge(partials, counts.ravel(), places.ravel(), into, multiprocessors=multiprocessors, interpret=interpret)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,9 +205,9 @@ class _Walk:
         tile = Tiles(*(refs.tiles[index, field] for field in range(4)))
         if refs.unions is None:
             blocks = jnp.where(tile.live > 0, mosaic.div(tile.position + tile.live + PAGE - 1, PAGE), 0)
-            length = mosaic.div(blocks + (splits - 1 - split), splits)
         else:
-            length = refs.unions.lengths[index * refs.k.shape[1] + group]
+            blocks = refs.unions.lengths[index * refs.k.shape[1] + group]
+        length = jnp.where(blocks < 0, -1, mosaic.div(blocks + (splits - 1 - split), splits))
         return cls(refs, index, tile, group, length, turn, split, splits)
 
     @property
@@ -181,14 +216,15 @@ class _Walk:
 
     def block(self, i: jax.Array) -> jax.Array:
         if self.refs.unions is not None:
-            return self.refs.unions.blocks[self.union, i]
+            return self.refs.unions.blocks[self.union, self.split + i * self.splits]
         return jnp.minimum(self.split + i * self.splits, self.refs.table.shape[1] - 1)
 
     def mask(self, i: jax.Array) -> jax.Array:
         """Bit `t` says that the tile's token `t` attends to the block of step `i`."""
         if self.refs.unions is not None:
-            return self.refs.unions.masks[self.union, i]
-        return mosaic.select(in_pool(self.refs.table[self.tile.request, self.block(i)], self.refs.k.shape[0]), -1, 0)
+            return self.refs.unions.masks[self.union, self.split + i * self.splits]
+        exists = in_pool(self.refs.table[self.tile.request, self.block(i)], self.refs.k.shape[0])
+        return mosaic.select(exists, (1 << self.tile.live) - 1, 0)
 
 
 def _produce(walk: _Walk) -> None:
@@ -277,7 +313,8 @@ def _consume(walk: _Walk, scale: float, v_scale: float) -> None:
 
     @pl.loop(0, jnp.minimum(count, tile.live - first))
     def _(t: jax.Array) -> None:
-        plgpu.copy_smem_to_gmem(rows_of(t), refs.out.at[pair(t) * walk.splits + walk.split])
+        among_splits = (walk.union * walk.splits + walk.split) * CONSUMERS * count + first + t
+        plgpu.copy_smem_to_gmem(rows_of(t), refs.out.at[pair(t) if walk.splits == 1 else among_splits])
 
     own_rows = pl.ds(warpgroup * WGMMA_ROWS, WGMMA_ROWS)
     mosaic.store(refs.log_sums.at[walk.index, walk.group * walk.splits + walk.split, own_rows], top + jnp.log2(total))

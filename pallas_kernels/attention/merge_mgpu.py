@@ -48,11 +48,18 @@ class Sum(NamedTuple):
 
 
 def merge(
-    partials: Softmax, counts: jax.Array, places: jax.Array | None = None, *, multiprocessors: int, interpret: bool
+    partials: Softmax,
+    counts: jax.Array,
+    places: jax.Array | None = None,
+    into: Softmax | None = None,
+    *,
+    multiprocessors: int,
+    interpret: bool,
 ) -> Softmax:
     """Merge the first `counts` parts of each pair. No part gives zeros, and a count of -1 leaves the pair unwritten.
 
     Part `j` of pair `p` has slot `p * parts + j`, and lies at that index or, given `places`, at `places[slot]`.
+    Given `into`, the result is written over that.
 
     Grid: runs of pairs, and heads. A few pairs are cut by heads, to fill the GPU. Very many go in runs, since starting
     a CUDA block costs more than passing over an unwritten pair.
@@ -89,18 +96,21 @@ def merge(
         mosaic.store(result.out.at[pair, own], merged.out)
         mosaic.store(result.log_sums.at[pair, own], merged.log_sums)
 
-    def kernel(partials: Softmax, counts_ref: Ref, places_ref: Ref | None, *result: Ref) -> None:
+    def kernel(partials: Softmax, counts_ref: Ref, places_ref: Ref | None, result: Softmax) -> None:
         first = lax.axis_index("run") * run
 
         @pl.loop(first, jnp.minimum(first + run, pairs))
         def _(pair: jax.Array) -> None:
             count = counts_ref[pair]
-            pl.when(count >= 0)(lambda: merge_pair(partials, places_ref, Softmax(*result), pair, count))
+            pl.when(count >= 0)(lambda: merge_pair(partials, places_ref, result, pair, count))
 
-    return mosaic.launch(
+    launch = mosaic.launch(
         kernel,
         name="msa_merge",
         grid={"run": pl.cdiv(pairs, run), "heads": all_heads // heads},
-        out_type=Softmax.shapes(pairs, all_heads),
+        out_type=[Softmax.shapes(pairs, all_heads)] if into is None else [],
         interpret=interpret,
-    )(partials, counts, places)
+    )
+    if into is None:
+        return launch(partials, counts, places)[0]
+    return mosaic.in_place(launch, partials, counts, places, written=into)[1]

@@ -16,10 +16,14 @@ LONGEST_DECODE = 32
 LONGEST_DENSE_DECODE = 8
 PREFILL_ROWS = 16384
 """From this many query-head rows on, sharing pages among a prompt's tokens repays the cost of sorting them."""
-FP8_PREFILL_ROWS = 49152
-"""The same for an FP8 cache, whose pages the decode kernel reads about twice as fast."""
+FP8_PREFILL_ROWS = {8: 24576, 16: 49152}
+"""The same for an FP8 cache, whose pages the decode kernel reads about twice as fast, by the heads of a group."""
+FLASH_PAIRS = 512
+"""From this many tokens times groups on, it pays to look for tiles that the flash kernel could take over."""
 SORTING_COST = {8: 0.68, 16: 1.12}
 """Of one choice in the sorted kernel, by the heads of a group, in the flash kernel's visits (see `unions_mgpu`)."""
+DECODING_COST = {8: 1.3, 16: 1.6}
+"""The same in the decode kernel, from an FP8 cache."""
 FEW_BLOCKS = 48
 """Among this few, even unrelated tokens choose so alike that sorting gains nothing."""
 LARGEST_CLUSTER = 8
@@ -48,7 +52,7 @@ def splits(
         return Splits(int(decode), f"{'decode' if decode else 'prefill'} kernel, as max_q_len is {max_q_len}")
     rows, threshold = tokens * heads, options.prefill_threshold
     if threshold is None:
-        threshold = FP8_PREFILL_ROWS if fp8 else PREFILL_ROWS
+        threshold = FP8_PREFILL_ROWS[_padded_heads(heads, groups)] if fp8 else PREFILL_ROWS
     if max_q_len > LONGEST_DECODE and rows >= threshold:
         return Splits(0, f"prefill kernels, as {rows} query-head rows reach the threshold, {threshold}")
     if options.invariant:
@@ -69,7 +73,22 @@ def sorting_cost(q_shape: tuple[int, ...], groups: int, table_shape: tuple[int, 
     tokens, heads, _ = q_shape
     requests, width = table_shape
     mean_visible = width - tokens / requests / PAGE / 2
-    return None if mean_visible <= FEW_BLOCKS else SORTING_COST[8 if heads // groups <= 8 else 16]
+    return None if mean_visible <= FEW_BLOCKS else SORTING_COST[_padded_heads(heads, groups)]
+
+
+def decoding_cost(
+    q_shape: tuple[int, ...], groups: int, max_q_len: int, options: Options, *, fp8: bool
+) -> float | None:
+    """`DECODING_COST`, or None where the decode kernel runs alone: as it does below any threshold of the user's."""
+    tokens, heads, _ = q_shape
+    is_small = max_q_len <= LONGEST_DECODE or tokens * groups < FLASH_PAIRS
+    if is_small or options.invariant or options.prefill_threshold is not None:
+        return None
+    return DECODING_COST[_padded_heads(heads, groups)] * (1 if fp8 else 2)
+
+
+def _padded_heads(heads: int, groups: int) -> int:
+    return 8 if heads // groups <= 8 else 16
 
 
 def rung(ladder: Ladder, rows: int) -> int:

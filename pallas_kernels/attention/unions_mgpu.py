@@ -1,33 +1,35 @@
 """The blocks that a tile of neighbouring tokens chose between them, and for each block, which tokens chose it."""
 
 import functools
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.cache import in_pool
-from pallas_kernels.mosaic import PAGE, Ref
+from pallas_kernels.mosaic import LANES, PAGE, Ref
 from pallas_kernels.spans import Tiles
 
-WARPS = 4
 MOST_TOKENS = 32
-"""In a tile: one for each lane of a warp, and for each bit of a mask."""
-NO_BLOCK = 2**30
+"""In a tile: one for each bit of a mask."""
 PAGE_COST = 2
 """Of bringing a page to a tile. The unit is a visit: the work of one part of a tile on one page."""
-ROUND = 8
-"""The entries that are found before the warps ask each other whether any has more."""
+WINDOW = 8 * LANES
+"""The blocks that are looked through at a time."""
+_BY_CHOICE, _BY_BLOCK = mosaic.row_layout(MOST_TOKENS, vector=1), mosaic.vector_layout(LANES)
 
 
 class Unions(NamedTuple):
     """One list for each tile and group, at `tile * G + group`: as arrays, or inside a kernel as refs."""
 
     blocks: Any
-    """`[lists, longest]`, rising. Entries past a list's length are undefined."""
+    """`[lists, longest]`. Entries past a list's length are undefined."""
     masks: Any
     """`[lists, longest]`. Bit `t` says that the tile's token `t` chose the block."""
     lengths: Any
@@ -36,85 +38,87 @@ class Unions(NamedTuple):
     """`[lists]`: of walking each, in visits."""
 
 
-def tile_choices(blocks: jax.Array, tiles: Tiles, page_table: jax.Array, num_pages: int) -> jax.Array:
-    """`[T, G, top_k]` -> `[lists, MOST_TOKENS, top_k]`, with `NO_BLOCK` for each choice that reads nothing."""
-    groups = blocks.shape[1]
-    token = jnp.arange(MOST_TOKENS)[:, None]
-    request, row, live, position = (jnp.repeat(field, groups)[:, None, None] for field in tiles)
-    pairs = (row + token) * groups + (jnp.arange(len(row)) % groups)[:, None, None]
-    ids = lax.collapse(blocks, 0, 2).take(pairs[..., 0], axis=0, mode="clip")
-    pages = page_table[request, jnp.clip(ids, 0, page_table.shape[1] - 1)]
-    used = (token < live) & (ids >= 0) & (ids <= (position + token) // PAGE) & in_pool(pages, num_pages)
-    return jnp.where(used, ids, NO_BLOCK)
+class _Scratch(NamedTuple):
+    """The first three end in a spare place, for the lanes that have nothing to write."""
+
+    window: Ref
+    """A mask for each block of the window."""
+    blocks: Ref
+    masks: Ref
+    sums: Ref
 
 
-class _Search(NamedTuple):
-    candidates: jax.Array
-    """`[WARPS, MOST_TOKENS]`: each token's least choice that is not yet in its list."""
-    length: jax.Array
-    cost: jax.Array
-    """Of walking the list so far."""
+def unite(
+    blocks: jax.Array, tiles: Tiles, page_table: jax.Array, num_pages: int, *, size: int, part: int, interpret: bool
+) -> Unions:
+    """For `blocks` `[T, G, top_k]` in tiles of `size` tokens, which the flash kernel cuts into parts of `part`.
 
-
-def unite(choices: jax.Array, *, size: int, part: int, width: int, limit: int, interpret: bool) -> Unions:
-    """For `tile_choices` of tiles of `size` tokens, in parts of `part` tokens, among `width` blocks.
-
-    A list that costs more than `limit` may be left unfinished. Empty lists are added to make a multiple of four.
-
-    Grid: four lists at a time, one to a warp. A lane holds one token's choices in registers. The next block of the
-    union is the least that any lane has left, and the hardware finds a warp's least integer in one instruction.
+    Grid: tiles and groups. Each choice sets its token's bit in its block's mask. Then each lane counts the masks that
+    are not empty among its own, learns how many the lanes before it have, and lists its own after those.
     """
-    lists, _, top_k = choices.shape
-    choices = jnp.pad(choices, ((0, -lists % WARPS), (0, 0), (0, 0)), constant_values=NO_BLOCK)
-    shape = WARPS, MOST_TOKENS
-    layout = mosaic.row_layout(WARPS, vector=1)
+    blocks = jnp.pad(
+        blocks, ((0, max(MOST_TOKENS - len(blocks), 0)), (0, 0), (0, -blocks.shape[2] % 4)), constant_values=-1
+    )
+    (rows, groups, top_k), width = blocks.shape, page_table.shape[1]
+    window, longest = (pl.align_to(min(most, width), LANES) for most in (WINDOW, size * top_k))
+    runs = [pl.ds(first, LANES) for first in range(0, window, LANES)]
 
-    def kernel(choices_ref: Ref, *out_refs: Ref) -> None:
-        out = Unions(*out_refs)
-        own = pl.ds(lax.axis_index("lists") * WARPS, WARPS)
-        ids = [mosaic.load(choices_ref.at[own, :, k], layout) for k in range(top_k)]
-        bits = 1 << mosaic.iota(shape, 1, layout)
+    def choices_of(tile: Tiles, blocks_ref: Ref, table_ref: Ref) -> tuple[jax.Array, jax.Array]:
+        """`[MOST_TOKENS, top_k]`: the ids, with -1 for one that reads nothing, and their tokens' bits."""
+        first = jnp.minimum(tile.row, rows - MOST_TOKENS)
+        ids = mosaic.load(blocks_ref.at[pl.ds(first, MOST_TOKENS), lax.axis_index("group")], _BY_CHOICE)
+        token = mosaic.iota(ids.shape, 0, _BY_CHOICE) + (first - tile.row)
+        used = (token >= 0) & (token < tile.live) & (ids >= 0) & (ids <= mosaic.div(tile.position + token, PAGE))
+        pages = intrinsics.gather(
+            table_ref.at[tile.request], mosaic.select(used, ids, 0), _BY_CHOICE, interpret=interpret
+        )
+        return mosaic.select(used & in_pool(pages, num_pages), ids, -1), 1 << (token & (MOST_TOKENS - 1))
 
-        def least_from(first: jax.Array) -> jax.Array:
-            """Each token's least choice from block `first` on. As unsigned numbers, smaller ones lie farthest ahead."""
-            first = mosaic.broadcast(first, shape, 0, layout)
-            ahead = [NO_BLOCK - first, *(block - first for block in ids)]
-            distances = [distance.astype(jnp.uint32) for distance in ahead]
-            return first + functools.reduce(jnp.minimum, distances).astype(jnp.int32)
+    def cost_of(masks: jax.Array) -> jax.Array:
+        visits = [((masks >> first) & (2**part - 1) != 0).astype(jnp.int32) for first in range(0, size, part)]
+        return functools.reduce(operator.add, visits, PAGE_COST * (masks != 0).astype(jnp.int32))
 
-        def add_entry(i: jax.Array, search: _Search) -> _Search:
-            block = search.candidates.min(axis=1)
-            chose = (search.candidates == mosaic.broadcast(block, shape, 0, layout)) & (search.candidates != NO_BLOCK)
-            mask = mosaic.select(chose, bits, 0).sum(axis=1)
-            mosaic.store(out.blocks.at[own, i], block)
-            mosaic.store(out.masks.at[own, i], mask)
-            found = (mask != 0).astype(jnp.int32)
-            cost = search.cost + PAGE_COST * found
-            for first in range(0, size, part):
-                cost += ((mask & ((2**part - 1) << first)) != 0).astype(jnp.int32)
-            return _Search(least_from(jnp.minimum(block + 1, NO_BLOCK)), search.length + found, cost)
+    def kernel(blocks_ref: Ref, tiles_ref: Ref, table_ref: Ref, out: Unions, *, smem: _Scratch) -> None:
+        index = lax.axis_index("tile")
+        tile = Tiles(*(tiles_ref[index, field] for field in range(4)))
+        ids, bits = choices_of(tile, blocks_ref, table_ref)
+        lane, zeros = mosaic.iota((LANES,), 0, _BY_BLOCK), mosaic.full((LANES,), 0, jnp.int32, _BY_BLOCK)
 
-        def any_left(carry: tuple[jax.Array, _Search]) -> jax.Array:
-            _, search = carry
-            return mosaic.select(search.cost <= limit, search.candidates.min(axis=1), NO_BLOCK).min() < NO_BLOCK
+        def list_window(i: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            (length, costs), first = so_far, i * window
+            for run in runs:
+                smem.window[run] = zeros
+            intrinsics.sync_warps()
+            inside = mosaic.select((ids >= first) & (ids < first + window), ids - first, window)
+            intrinsics.scatter_or(smem.window, inside, bits, _BY_CHOICE, interpret=interpret)
+            intrinsics.sync_warps()
 
-        def add_round(carry: tuple[jax.Array, _Search]) -> tuple[jax.Array, _Search]:
-            start, search = carry
-            return start + ROUND, lax.fori_loop(start, start + ROUND, add_entry, search)
+            masks = [mosaic.load(smem.window.at[run], _BY_BLOCK) for run in runs]
+            *before, count = itertools.accumulate(((mask != 0).astype(jnp.int32) for mask in masks), initial=zeros)
+            earlier, total = mosaic.sum_of_lanes_before(count, smem.sums, interpret=interpret)
+            for run, mask, nth in zip(runs, masks, before, strict=True):
+                place = mosaic.select(mask != 0, length + earlier + nth, longest)
+                intrinsics.scatter(smem.blocks, place, first + run.start + lane, _BY_BLOCK, interpret=interpret)
+                intrinsics.scatter(smem.masks, place, mask, _BY_BLOCK, interpret=interpret)
+            return length + total, functools.reduce(operator.add, map(cost_of, masks), costs)
 
-        zeros = mosaic.full((WARPS,), 0, jnp.int32, layout.reduce(1))
-        search = _Search(least_from(zeros), length=zeros, cost=zeros)
-        _, search = lax.while_loop(any_left, add_round, (jnp.int32(0), search))
-        mosaic.store(out.lengths.at[own], search.length)
-        mosaic.store(out.costs.at[own], search.cost)
+        windows = jnp.where(tile.live > 0, mosaic.div(tile.position + tile.live - 1, PAGE * window) + 1, 0)
+        length, costs = lax.fori_loop(0, windows, list_window, (jnp.int32(0), zeros))
+        intrinsics.sync_warps()
+        own = index * groups + lax.axis_index("group")
+        mosaic.store(out.blocks.at[own], mosaic.load(smem.blocks.at[:longest], _BY_BLOCK))
+        mosaic.store(out.masks.at[own], mosaic.load(smem.masks.at[:longest], _BY_BLOCK))
+        out.lengths[own], out.costs[own] = length, costs.sum()
 
-    entries = jax.ShapeDtypeStruct((len(choices), pl.align_to(min(size * top_k, width), ROUND)), jnp.int32)
-    totals = jax.ShapeDtypeStruct((len(choices),), jnp.int32)
+    lists = len(tiles.row) * groups
+    entries, totals = jax.ShapeDtypeStruct((lists, longest), jnp.int32), jax.ShapeDtypeStruct((lists,), jnp.int32)
+    with_spares = (plgpu.SMEM((length + 4,), jnp.int32) for length in (window, longest, longest))
     return mosaic.launch(
         kernel,
         name="msa_unions",
-        grid={"lists": len(choices) // WARPS},
-        out_type=Unions(entries, entries, totals, totals),
+        grid={"tile": len(tiles.row), "group": groups},
+        out_type=[Unions(entries, entries, totals, totals)],
+        scratch={"smem": _Scratch._make([*with_spares, mosaic.LANE_SUMS])},
         reduces_across_warps=True,
         interpret=interpret,
-    )(choices)
+    )(blocks, jnp.stack(tiles, axis=1), page_table)[0]

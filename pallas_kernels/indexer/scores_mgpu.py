@@ -16,6 +16,8 @@ from pallas_kernels.spans import Tiles, assign
 
 SHORTEST_SHARE = 8
 """In pages. With fewer, another wave would cost more in loading its queries than it evens out."""
+SHORT_TILE = 16
+"""In rows. A request that decodes beside a prompt has no more, and its tile is multiplied and stored only that far."""
 
 
 def block_scores(
@@ -50,14 +52,15 @@ def block_scores(
     most_pages = pl.cdiv(len(index_q) * groups, tile_rows) * page_table.shape[1]
     waves = 1 if decode else min(max(most_pages // (wave * SHORTEST_SHARE), 1), 4)
     tile, first, count = _share_out(lengths, width, wave, waves)
-    work = jnp.stack([tile, tiles.request[tile], tiles.row[tile] * groups, first, count], axis=1)
+    fields = tile, tiles.request[tile], tiles.row[tile] * groups, tiles.live[tile] * groups, first, count
+    work = jnp.stack(fields, axis=1)
     q_layout = plgpu.Layout.WGMMA_8BIT if pool.dtype == FP8 else mosaic.WGMMA
 
     def kernel(
         q_ref: Ref, pool_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref,
         q_smem: Ref, k_smem: Ref, scores_smem: Ref, q_ready: Ref, k_ready: Ref,
     ) -> None:  # fmt: skip
-        tile, request, row, first, count = (work_ref[lax.axis_index("share"), i] for i in range(5))
+        tile, request, row, live, first, count = (work_ref[lax.axis_index("share"), i] for i in range(len(fields)))
 
         def page_at(i: jax.Array | int) -> jax.Array:
             return table_ref[request, first + jnp.minimum(i, count - 1)]
@@ -68,10 +71,9 @@ def block_scores(
                 source = pool_ref.at[jnp.clip(page, 0, len(pool) - 1)]
                 plgpu.copy_gmem_to_smem(source, k_smem.at[slot], k_ready.at[slot])
 
-        @pl.when(count > 0)
-        def _() -> None:
-            pages = [page_at(i) for i in range(stages)]
-            queries = []
+        def score(kept: int) -> None:
+            """For the tile's first `kept` rows."""
+            slices, pages, queries = pl.cdiv(kept, WGMMA_ROWS), [page_at(i) for i in range(stages)], []
             for s in range(slices):
                 plgpu.copy_gmem_to_smem(q_ref.at[pl.ds(row + s * WGMMA_ROWS, WGMMA_ROWS)], q_smem, q_ready)
                 if s == 0:
@@ -90,13 +92,13 @@ def block_scores(
                     rows = pl.ds(s * WGMMA_ROWS, WGMMA_ROWS)
                     if by_row is None:
                         mosaic.store(out_ref.at[tile, first + i, rows], scores)
-                    elif by_row >= WGMMA_ROWS:
+                    elif kept >= WGMMA_ROWS:
                         mosaic.store(out_ref.at[tile, rows, first + i], scores)
                     else:  # registers cannot be sliced this finely
                         scores_smem[i & 1] = scores
                         intrinsics.sync_warps()
-                        kept = mosaic.load(scores_smem.at[i & 1, :by_row], mosaic.vector_layout(by_row))
-                        mosaic.store(out_ref.at[tile, :, first + i], kept)
+                        few = mosaic.load(scores_smem.at[i & 1, :kept], mosaic.vector_layout(kept))
+                        mosaic.store(out_ref.at[tile, :kept, first + i], few)
 
                 last = _multiply_in_turn(queries, k_smem.at[slot].transpose((1, 0)), store)
                 intrinsics.sync_warps()  # all are done with the slot
@@ -105,6 +107,11 @@ def block_scores(
                 return [*pages[1:], upcoming]
 
             lax.fori_loop(0, count, step, pages)
+
+        is_short = live <= (SHORT_TILE if slices > 1 else 0)
+        pl.when((count > 0) & ~is_short)(lambda: score(by_row or tile_rows))
+        if slices > 1:
+            pl.when((count > 0) & is_short)(lambda: score(SHORT_TILE))
 
     return mosaic.launch(
         kernel,

@@ -14,7 +14,7 @@ from pallas_kernels.indexer.topk_few_mgpu import ROW_SIZES
 from pallas_kernels.mosaic import DIM, LANES, PAGE, WGMMA_ROWS
 from pallas_kernels.spans import Spans, live_tiles
 
-FEW_ROWS = 2048
+FEW_ROWS = 8192
 """Up to this many rows and groups, `topk_many_mgpu` would leave most multiprocessors idle."""
 
 

@@ -159,15 +159,18 @@ def test_each_kernel_matches_the_reference_on_the_same_selection(kernels, q_len,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "groups", "kv_dtype"), [(16, 4, FP8), (8, 1, BF16)])
-def test_prefill_matches_the_reference_at_any_overlap(kernels, heads, groups, kv_dtype):
+@pytest.mark.parametrize(
+    ("tokens", "heads", "groups", "kv_dtype"),
+    [(4096, 16, 4, FP8), (4096, 8, 1, BF16), (1000, 8, 1, FP8), (384, 16, 4, FP8)],
+)
+def test_prefill_matches_the_reference_at_any_overlap(kernels, tokens, heads, groups, kv_dtype):
     """Each token keeps a share of its neighbour's choices, which falls from all to none along the prompt."""
-    rng, tokens = np.random.default_rng(0), 4096
+    rng = np.random.default_rng(0)
     cache = layer_shapes(1, tokens, 32768, groups, kv_dtype, pages=256)[0]
     cache, q = normal_like((cache, Shape((tokens, heads * groups, 128), BF16)))
     scores = rng.normal(size=(tokens, groups, 256))
     for t in range(1, tokens):
-        scores[t] = np.where(rng.random((groups, 256)) < (t / tokens) ** 3, scores[t], scores[t - 1])
+        scores[t] = np.where(rng.random((groups, 256)) < (t / tokens) ** 8, scores[t], scores[t - 1])
     blocks = np.argsort(scores)[..., :16]
     spans = pk.Spans(rng.permutation(256)[None], np.array([tokens - 5]), np.array([32700]), tokens)
     got = np.float32(pk.sparse_attention(q, cache, blocks, spans, backend=kernels)).reshape(tokens, -1)

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import jax
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.attention import attend_mgpu, policy, prefill_mgpu, unions_mgpu
+from pallas_kernels.attention import attend_mgpu, flash_mgpu, policy, prefill_mgpu, unions_mgpu
 from pallas_kernels.spans import live_tiles
 from tests.helpers.paged import BF16, FP8, make_batch, relative_error
 
@@ -90,22 +91,36 @@ def test_a_tile_keeps_its_union_only_where_tokens_agree(backend):
         pytest.skip("this is Mosaic's own kernel")
     batch, blocks = mixed_batch(groups=2)
     tiles = live_tiles(batch.spans, len(blocks), 128, 12)
-    choices = unions_mgpu.tile_choices(jnp.asarray(blocks), tiles, batch.spans.page_table, batch.cache.num_pages)
-    unions = unions_mgpu.unite(choices, size=12, part=4, width=WIDE, limit=53, interpret=backend == "interpret")
-    costs, lengths = unions.costs[: len(choices)], unions.lengths[: len(choices)]
-    by_page = prefill_mgpu.scattered(costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2) / 12)
-    assert jnp.where(by_page, -1, lengths).reshape(-1, 2).T.tolist() == [[5, 3, -1, 3, 0, 0, 0]] * 2
-    for tile, group in [(0, 0), (0, 1), (3, 0)]:
-        chosen, own = blocks[tiles.row[tile] :][:12, group], 2 * tile + group
-        want = sorted({block for block in chosen.flat if 0 <= block < WIDE})
-        assert unions.blocks[own, : len(want)].tolist() == want
-        masks = [sum(1 << token for token in range(12) if block in chosen[token]) for block in want]
-        assert unions.masks[own, : len(want)].tolist() == masks
+    pages = batch.spans.page_table, batch.cache.num_pages
+    unions = unions_mgpu.unite(jnp.asarray(blocks), tiles, *pages, size=12, part=4, interpret=backend == "interpret")
+    by_page = prefill_mgpu.left_to_sorting(unions.costs / (36 * policy.SORTING_COST[16]), tiles.live.repeat(2) / 12)
+    assert jnp.where(by_page, -1, unions.lengths).reshape(-1, 2).T.tolist() == [[5, 3, -1, 3, 0, 0, 0]] * 2
+
+
+def test_unions_match_a_plain_loop_over_several_windows(backend):
+    """The last tile ends with the array, and is shorter than what the kernel reads."""
+    if backend not in ("interpret", "mosaic"):
+        pytest.skip("this is Mosaic's own kernel")
+    rng, width = np.random.default_rng(0), 2100
+    table = rng.integers(-1, 9, (2, width), np.int32)
+    tiles = live_tiles(pk.Spans(table, jnp.array([10, 30]), jnp.array([700, width * 128]), 40), 40, 128, 24)
+    candidates = [-3, 0, 4, 5, 6, 127, 128, 1023, 1024, 2047, 2048, 2099, 2100, *range(200, 2000, 37)]
+    blocks = np.int32([rng.choice(candidates, 7, replace=False) for _ in range(40)])[:, None]
+    unions = unions_mgpu.unite(blocks, tiles, table, 8, size=24, part=8, interpret=backend == "interpret")
+    for own, (request, row, live, position) in enumerate(np.transpose(tiles)):
+        want = collections.Counter()
+        for token in range(live):
+            for block in blocks[row + token, 0]:
+                if 0 <= block <= (position + token) // 128 and 0 <= table[request, block] < 8:
+                    want[block] += 1 << token
+        listed = zip(*(x[own, : unions.lengths[own]].tolist() for x in (unions.blocks, unions.masks)), strict=True)
+        assert sorted(listed) == sorted(want.items())
+        assert unions.costs[own] == sum(2 + sum(mask >> i & 255 > 0 for i in (0, 8, 16)) for mask in want.values())
 
 
 def test_a_near_tie_goes_the_way_of_most_tiles():
     def scattered(*costs):
-        return prefill_mgpu.scattered(jnp.array(costs), jnp.ones(len(costs))).tolist()
+        return prefill_mgpu.left_to_sorting(jnp.array(costs), jnp.ones(len(costs))).tolist()
 
     assert scattered(0.5, 0.5, 0.6, 1.1, 9) == [False, False, False, False, True]
     assert scattered(0.5, 0.9, 1.1, 1.1, 9) == [False, True, True, True, True]
@@ -113,13 +128,30 @@ def test_a_near_tie_goes_the_way_of_most_tiles():
 
 def test_a_short_tile_is_sorted_only_if_most_tiles_are():
     fill = jnp.array([1, 1, 1 / 3, 1 / 3, 0])
-    assert prefill_mgpu.scattered(jnp.array([2, 2, 0.7, 0.2, 0]), fill).tolist() == [True, True, True, False, False]
-    assert not prefill_mgpu.scattered(jnp.array([0.5, 0.5, 0.7, 0.2, 0]), fill).any()
+    assert prefill_mgpu.left_to_sorting(jnp.array([2, 2, 0.7, 0.2, 0]), fill).tolist() == [
+        True,
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert not prefill_mgpu.left_to_sorting(jnp.array([0.5, 0.5, 0.7, 0.2, 0]), fill).any()
 
 
+def test_requests_that_decode_keep_to_the_decode_kernel_and_have_no_say_in_the_prompt():
+    fill = jnp.array([1 / 12] * 30 + [1, 1])
+    assert prefill_mgpu.left_to_decode(jnp.array([0.16] * 30 + [0.5, 1.1]), fill).tolist() == [True] * 30 + [False] * 2
+    assert prefill_mgpu.left_to_decode(jnp.array([0.16] * 30 + [0.8, 1.1]), fill).all()
+
+
+@pytest.mark.parametrize("beside", ["sorted", "decode"])
 @pytest.mark.parametrize("shape", MIXED_SHAPES)
-def test_prefill_with_shared_and_scattered_tiles(backend, shape, monkeypatch):
+def test_prefill_with_shared_and_scattered_tiles(backend, shape, beside, monkeypatch):
     monkeypatch.setitem(policy.SORTING_COST, 8, 0.3)  # these tiles are half full at 8 heads
+    if beside == "decode":  # with these, the tile that is scattered is the only long one to go there
+        pk.set_prefill_threshold(None)
+        monkeypatch.setattr(policy, "decoding_cost", lambda *_, **__: 1.0)
+        monkeypatch.setattr(flash_mgpu, "splits_for_unions", lambda *_: (2, 1.0))
     batch, blocks = mixed_batch(**MIXED_SHAPES[shape])
     missing = np.zeros(blocks.shape, bool)
     missing[14:] = blocks[14:] < 2
