@@ -21,7 +21,7 @@ from typing import Any
 PROMPT_TOKENS = 8192
 
 
-def time_share(layers: int, is_cold: bool, options: dict[str, Any]) -> None:
+def time_share(layers: int, is_cold: bool, warms_up: bool, options: dict[str, Any]) -> None:
     """Prints the seconds from the weights to each milestone, and then the time of a decode step."""
     import jax
 
@@ -48,8 +48,9 @@ def time_share(layers: int, is_cold: bool, options: dict[str, Any]) -> None:
         reached(f"the first token of a prompt of {PROMPT_TOKENS:,}")
     llm.engine.runner.warm(sorted(sizes.variants(*sizes.buckets())))
     reached("the programs of plain requests")
-    llm.warmup()
-    reached("all of warmup()")
+    if warms_up:
+        llm.warmup()
+        reached("all of warmup()")
     arrivals = [(time.perf_counter(), len(x.token_ids)) for x in llm.stream(prompt, SamplingParams(max_tokens=256))]
     milliseconds = 1e3 * (arrivals[-1][0] - arrivals[1][0]) / sum(count for _, count in arrivals[2:])
     largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
@@ -61,10 +62,11 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=["generate", "share"])
     parser.add_argument("--layers", type=int, default=60)
     parser.add_argument("--options", type=json.loads, default={}, help="Arguments for the share's LLM, in JSON.")
+    parser.add_argument("--warmup", action="store_true", help="Go on to all of warmup().")
     parser.add_argument("--inside", choices=["empty", "full"], help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.inside:
-        return time_share(given.layers, given.inside == "empty", given.options)
+        return time_share(given.layers, given.inside == "empty", given.warmup, given.options)
     for part in [given.part] if given.part else ["generate", "share"]:
         with tempfile.TemporaryDirectory() as home:
             environment = os.environ | {"XDG_CACHE_HOME": home}

@@ -10,7 +10,7 @@ import functools
 import io
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -48,7 +48,7 @@ FIXED_SPLITS = (1, 2, 4, 8, 16)
 
 
 class _Compiled(Exception):
-    """Ends a rehearsal at its first launch."""
+    """Ends a rehearsal at its first step."""
 
 
 def share(command: str) -> Callable[[], dict]:
@@ -95,33 +95,37 @@ def _write_all_sparse(folder: Path) -> Path:
     return folder
 
 
-def _rehearse(command: str) -> None:
+@contextlib.contextmanager
+def with_shapes_for_arrays() -> Iterator[None]:
+    """Random models and their engines take no memory, and compile the programs that real ones will run.
+
+    Nothing that a program is traced from may be patched here, or no worker would compile it.
+    """
     import jax
 
+    from msa_jax import llm
     from msa_jax.bench import cases, random_model
     from msa_jax.engine.device import programs
-    from msa_jax.engine.device.runner import Runner
+    from msa_jax.engine.device.rehearsal import Rehearsal
 
     mock.patch.object(programs, "_IN_USE", dict(programs._IN_USE)).start()  # They must outlive the rehearsal.
     on_device = jax.device_put(0).sharding
 
-    def shapes_of(make: Callable[[], Any]) -> Any:
-        return jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(make))
-
-    def make_vectors(recipe: Any, finish: Any, seed: int, make: Any = random_model.make_parameter) -> Any:
-        """The engine finds its device from a real array, so the norms' weights are made."""
-        shapes = shapes_of(lambda: make(recipe, finish, seed))
-        return make(recipe, finish, seed) if len(shapes.shape) == 1 else shapes
-
-    def put_arrays(arrays: Any, where: Any, put: Any = jax.device_put) -> Any:
-        return jax.tree.map(lambda x, to: x if isinstance(x, jax.ShapeDtypeStruct) else put(x, to), arrays, where)
+    def shapes(recipe: Any, finish: Any, seed: int, make: Any = random_model.make_parameter) -> Any:
+        return jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(lambda: make(recipe, finish, seed)))
 
     with (
-        mock.patch.object(random_model, "make_parameter", make_vectors),
-        mock.patch.object(jax, "device_put", put_arrays),
+        mock.patch.object(random_model, "make_parameter", shapes),
         mock.patch.object(cases, "random_pages", lambda caches: caches),
-        mock.patch.object(Runner, "_allocate", lambda _, make: shapes_of(make)),
-        mock.patch.object(Runner, "launch", side_effect=_Compiled),
-        contextlib.suppress(_Compiled),
+        mock.patch.object(llm, "Runner", Rehearsal),
+        mock.patch.object(Rehearsal, "launch", return_value=None),
     ):
+        yield
+
+
+def _rehearse(command: str) -> None:
+    from msa_jax.engine.loop import Engine
+
+    stopping = mock.patch.object(Engine, "step", side_effect=_Compiled)
+    with with_shapes_for_arrays(), stopping, contextlib.suppress(_Compiled):
         _bench(command)
