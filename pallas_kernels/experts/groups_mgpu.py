@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, route
+from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, dispatch, route
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import fp8_mgpu, rows_mgpu
 from pallas_kernels.products import product_mgpu as product
@@ -20,6 +20,9 @@ from pallas_kernels.products.product_mgpu import Activation
 from pallas_kernels.products.ring_mgpu import Index
 from pallas_kernels.products.tasks import Matrix, Scratch, Task, Tokens
 from pallas_kernels.products.tiling import Tiling
+
+DISPATCH_FROM = 3072
+"""In a weight's rows. Each N tile fetches the tokens anew, so from here on it pays to copy them into their tiles."""
 
 
 class Groups(NamedTuple):
@@ -71,7 +74,9 @@ class Groups(NamedTuple):
         """
         tiles, rows = self.tiles, matrices[0].rows
         tiling = self._tiling(matrices, x.shape[1], gated=activation is not None)
-        grid_tiles = self._grid_tiles(tiling)
+        grid_tiles, name = self._grid_tiles(tiling), f"msa_experts_{'in' if gather else 'out'}"
+        if gather and tiling.consumers > 1 and rows >= DISPATCH_FROM:
+            x, gather = dispatch(x, self.routes, tiles, interpret=self.interpret), False
 
         def kernel(x: Tokens, matrices: list[Matrix], routes: Any, out: Ref, *kept: Ref, scratch: Scratch) -> None:
             def multiply(tile: jax.Array, weight: Matrix, expert: Index, count: Any, size: int = tiles.size) -> None:
@@ -118,7 +123,7 @@ class Groups(NamedTuple):
             kernel,
             matrices,
             tiling,
-            name=f"msa_experts_{'in' if gather else 'out'}" + "_backward" * matrices[0].transposed,
+            name=name + "_backward" * matrices[0].transposed,
             grid={"tile": grid_tiles, "n_tile": rows // tiling.rows},
             out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), x.dtype) for width in widths],
             interpret=self.interpret,
@@ -141,8 +146,11 @@ class Groups(NamedTuple):
             multiprocessors=self.multiprocessors,
             splits=1 if self.invariant else None,
         )
+        if not matrices[0].transposed:
+            return tiling
         # The transposed patches of a longer step would not lie side by side.
-        return dataclasses.replace(tiling, depth=1) if matrices[0].transposed else tiling
+        stages = tiling.stages * (tiling.depth if tiling.consumers > 1 else 1)
+        return dataclasses.replace(tiling, depth=1, stages=stages)
 
     def _grid_tiles(self, tiling: Tiling) -> int:
         """With two consumers even a CUDA block with no tile takes up a whole multiprocessor.

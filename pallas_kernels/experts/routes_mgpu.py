@@ -1,5 +1,6 @@
 """Which tokens each expert's tiles hold, and the way back from those tiles to the tokens, on Hopper."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -106,6 +107,33 @@ def _route_few(ids: jax.Array, live: jax.Array, tiles: RouteShape, *, interpret:
         reduces_across_warps=True,
         interpret=interpret,
     )(ids.ravel(), jnp.repeat(live, k))[0]
+
+
+def dispatch(x: jax.Array, routes: RouteMap, tiles: RouteShape, *, interpret: bool) -> jax.Array:
+    """Copies each token to its rows: `[T, hidden]` -> `[tiles * size, hidden]`. The other rows are left unwritten.
+
+    Grid: tokens. One that has no row on this device is not read.
+    """
+    (tokens, k), hidden = routes.slot.shape, x.shape[1]
+    layout = mosaic.wide_layout(hidden)
+
+    def kernel(x_ref: Ref, slot_ref: Ref, out_ref: Ref) -> None:
+        token = lax.axis_index("token")
+        rows = [slot_ref[token, j] for j in range(k)] + [token] * bool(tiles.shared)
+
+        @pl.when(functools.reduce(jnp.maximum, rows) >= 0)
+        def _() -> None:
+            values = mosaic.load(x_ref.at[token], layout)
+            for row in rows:
+                pl.when(row >= 0)(lambda row=row: mosaic.store(out_ref.at[row], values))
+
+    return mosaic.launch(
+        kernel,
+        name="msa_dispatch",
+        grid={"token": tokens},
+        out_type=jax.ShapeDtypeStruct((tiles.total * tiles.size, hidden), x.dtype),
+        interpret=interpret,
+    )(x, routes.slot)
 
 
 def combine(

@@ -68,7 +68,7 @@ def launch(
     scratch = Scratch(
         x=mosaic.operand((tiling.stages, tiling.size, tiling.depth * columns), dtype),
         weights=weights_smem,
-        out=mosaic.operand((tiling.consumers, tiling.staged, splits_mgpu.share(tiling), PATCH), BF16),
+        out=mosaic.operand((tiling.consumers, tiling.staged, tiling.share, PATCH), BF16),
         ready=plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
         free=plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=tiling.stages) if shared else None,
     )

@@ -26,16 +26,11 @@ class Inbox(NamedTuple):
     full: Ref
 
 
-def share(tiling: Tiling) -> int:
-    """How many tokens an owner has: at least the 8 of a WGMMA's narrowest tile."""
-    return max(tiling.size // tiling.splits, 8)
-
-
 def launch(
     kernel: Callable[..., None], tiling: Tiling, *, scratch: Any, out_type: list, interpret: bool, **settings: Any
 ) -> Callable[..., Sequence[jax.Array]]:
     """As `mosaic.launch`, with a cluster at each point of the grid, and an `inbox` added to `scratch`."""
-    shape = tiling.splits, tiling.slices, PATCH, share(tiling)
+    shape = tiling.splits, tiling.slices, PATCH, tiling.share
     settings.update(cluster={"split": tiling.splits}, interpret=interpret)
     if not interpret:
         full = plgpu.Barrier(num_arrivals=tiling.splits * tiling.slices)
@@ -62,7 +57,7 @@ def add_up(
     interpret: bool,
 ) -> None:
     """Each owner calls `finish` with its tokens' totals, one `[64, share]` a slice, and the first of those tokens."""
-    split, tokens = lax.axis_index("split"), share(tiling)
+    split, tokens = lax.axis_index("split"), tiling.share
     owners = tiling.size // tokens
     for owner in range(owners):
         for s, whole in enumerate(sums):

@@ -21,6 +21,8 @@ LARGE_TILE = 128
 LARGEST_TILE = 160
 """Two slices' sums for more tokens would leave no registers for widening."""
 _FITTED_SIZES = range(64, LARGEST_TILE + 1, 8)
+_NARROW_FOR_TWO = {LARGE_TILE: (64, 80, 96, 112), LARGEST_TILE: (64, 96, 112, 128)}
+"""Each lengthens the compiling. Below 64 tokens widening sets the pace, so a smaller one would gain little."""
 _TILE_OVERHEAD = 32
 """What a tile costs beyond its tokens, counted in tokens."""
 _SHARED_MEMORY = 227 * 1024
@@ -62,6 +64,11 @@ class Tiling:
     def rows(self) -> int:
         """Of the weight, in an N tile."""
         return PATCH * self.slices * self.consumers * self.repeats
+
+    @property
+    def share(self) -> int:
+        """How many tokens a split adds up and stores, if any. They are whole tiles of a WGMMA's 8."""
+        return next(n for n in range(8, self.size + 1, 8) if self.size % n == 0 and n * self.splits >= self.size)
 
 
 class _Limits(NamedTuple):
@@ -136,9 +143,11 @@ def for_linear(tokens: int, shape: Shape, multiprocessors: int, splits: int | No
         return pl.cdiv(tokens, size) * n_tiles
 
     size = min(_FITTED_SIZES, key=lambda size: pl.cdiv(blocks(size), multiprocessors) * (size + _TILE_OVERHEAD))
-    if tokens > LARGE_TILE and blocks(size) > multiprocessors // 2 and splits in (None, 1):
+    if tokens > LARGE_TILE and blocks(size) > 0.6 * multiprocessors and splits in (None, 1):
         return _two_consumers(size, (), shape, repeats=1)
-    size = tile_size(tokens)
+    # A tile that overhangs the tokens is slower than a full one, since TMA is slow to fill in zeros.
+    tiles = pl.cdiv(tokens, LARGE_TILE)
+    size = min(tile_size(tokens), pl.align_to(pl.cdiv(tokens, tiles), 16))
     return choose(shape, size=size, tiles=pl.cdiv(tokens, size), multiprocessors=multiprocessors, splits=splits)
 
 
@@ -156,15 +165,14 @@ def choose(
 
     A `gated` product needs two slices, one from each half of its weight. `splits` are chosen unless given.
     """
-    limits = _LIMITS[size]
+    limits = _limits(size)
     row_patches, operands = math.gcd(*shape.rows) // PATCH, shape.operands
     all_slices = tiles * sum(shape.rows) // PATCH
-    narrow = limits.narrow if ragged else ()
     if size >= LARGE_TILE and row_patches % 4 == 0 and all_slices >= 8 * multiprocessors and splits in (None, 1):
         waves = all_slices // 4 // multiprocessors
         # With few columns, much of the time goes to the start and to the results, and no other CUDA block hides that.
         repeats = _largest_divisor(row_patches // 4, min(8, waves // 4)) if operands < _FEW_OPERANDS else 1
-        return _two_consumers(size, narrow, shape, repeats)
+        return _two_consumers(size, _NARROW_FOR_TWO[size] if ragged else (), shape, repeats)
 
     if gated:
         slices, most_depth = 2, limits.gated_depth
@@ -186,7 +194,7 @@ def choose(
         splits=splits,
         depth=_largest_divisor(operands, most_depth),
         staged=1 if gated or size >= LARGE_TILE else slices,
-        narrow=narrow if splits == 1 else (),
+        narrow=limits.narrow if ragged and splits == 1 else (),
     )
     most_resident = limits.short_resident if operands < _SHORTEST_SPLIT else limits.resident
     resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
@@ -196,11 +204,15 @@ def choose(
     )
 
 
+def _limits(size: int) -> _Limits:
+    return next(limits for largest, limits in _LIMITS.items() if size <= largest)
+
+
 def _splits(size: int, operands: int, blocks: int, multiprocessors: int) -> int:
     """For a grid that has `blocks` CUDA blocks without splits."""
     if size == 8 and operands >= 4 * _SHORTEST_SPLIT and operands % 2 == 0 and 3 < blocks / multiprocessors < 8:
         return 2  # These CUDA blocks are long and make only a few waves, so halving them shortens the last.
-    return _most_splits(operands, blocks, room=_LIMITS[size].split_room * multiprocessors)
+    return _most_splits(operands, blocks, room=_limits(size).split_room * multiprocessors)
 
 
 def _most_splits(operands: int, blocks: int, room: float) -> int:
@@ -215,16 +227,17 @@ def _stages_that_fit(tiling: Tiling, resident: int, operand_bytes: int) -> int:
     tokens_bytes = tiling.size * PATCH * 2
     stage_bytes = tiling.depth * (tiling.slices * operand_bytes + tokens_bytes)
     results_bytes = tiling.staged * tokens_bytes
-    inbox_bytes = 0 if tiling.splits == 1 else max(tiling.size, 8 * tiling.splits) * tiling.slices * PATCH * 4
+    inbox_bytes = 0 if tiling.splits == 1 else tiling.splits * tiling.share * tiling.slices * PATCH * 4
     free_bytes = _SHARED_MEMORY // resident - results_bytes - inbox_bytes - 3 * 1024  # for barriers and alignment
     return max(free_bytes // stage_bytes, 2)
 
 
 def _two_consumers(size: int, narrow: tuple[int, ...], shape: Shape, repeats: int) -> Tiling:
-    """Each CUDA block has a multiprocessor to itself."""
+    """Each CUDA block has a multiprocessor to itself. An expert's steps are twice as long, if three still fit."""
     tokens_bytes = size * PATCH * 2
-    stages = min((_SHARED_MEMORY - 1024 - 2 * tokens_bytes) // (4 * shape.operand_bytes + tokens_bytes), _MOST_STAGES)
-    return Tiling(size, slices=2, consumers=2, repeats=repeats, stages=stages, narrow=narrow)
+    room = min((_SHARED_MEMORY - 1024 - 2 * tokens_bytes) // (4 * shape.operand_bytes + tokens_bytes), _MOST_STAGES)
+    depth = 2 if narrow and room == _MOST_STAGES and shape.operands % 2 == 0 else 1
+    return Tiling(size, slices=2, consumers=2, repeats=repeats, depth=depth, stages=room // depth, narrow=narrow)
 
 
 def _largest_divisor(n: int, most: int) -> int:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.experts import groups_mgpu
 from tests.helpers.options import on_a_small_gpu
 from tests.helpers.paged import BF16, relative_error, rounded
 from tests.helpers.random_weights import FORMATS, random_weight
@@ -70,6 +71,13 @@ def test_two_consumers_share_a_ring(backend):
     ids = np.zeros((170, 1), int)
     ids[::5] = 1
     check_experts(backend, ids, np.arange(170) != 7, experts=2, kind="nvfp4", hidden=1024, inner=128, shared="mxfp8")
+
+
+def test_wide_experts_get_their_tokens_copied_into_tiles(backend, monkeypatch):
+    monkeypatch.setattr(groups_mgpu, "DISPATCH_FROM", 256)
+    backend = on_a_small_gpu(backend) if backend == "mosaic" else backend
+    ids = np.stack([np.arange(150) % 3 - 1, np.arange(150) % 2 * 5], axis=1)
+    check_experts(backend, ids, np.arange(150) != 7, experts=2, kind="nvfp4", hidden=128, inner=256, shared="mxfp8")
 
 
 def test_a_device_that_gets_far_more_than_its_share_drops_no_token(backend):

@@ -43,7 +43,7 @@ def count_kernels(function, *shapes):
     [
         ((1, 1, 2**20, 4, FP8, FP8), 6),
         ((64, 4, 2**17, 2, BF16, BF16), 6),
-        ((2, 32, 2**17, 1, FP8, FP8), 5),
+        ((2, 32, 2**17, 1, FP8, FP8), 6),
         ((1, 8192, 2**20, 4, FP8, FP8), 8),
         ((4, 8192, 2**17, 2, BF16, BF16), 8),
         ((1, 8192, 2**17, 1, FP8, FP8, 65536, 8), 8),
@@ -73,7 +73,7 @@ def weight_shapes(kind, *shape):
         ("mxfp8", 1, 384, 6),
         ("nvfp4", 64, 384, 7),
         ("mxfp8", 8192, 768, 5),
-        pytest.param("nvfp4", 8192, 3072, 5, marks=pytest.mark.slow),
+        pytest.param("nvfp4", 8192, 3072, 6, marks=pytest.mark.slow),
     ],
 )
 def test_a_mixture_of_experts_lowers_for_cuda(kind, tokens, width, kernels):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.indexer import select_mgpu
 from tests.helpers.paged import BF16, FP8, make_batch
 
 SHAPES = {
@@ -16,6 +17,12 @@ SHAPES = {
     "prefill": dict(q_lens=[140, 1, 0, 35], kv_lens=[2700, 2400, 0, 35], rows=600, groups=4),
     "prefill in bf16": dict(q_lens=[150], kv_lens=[2200], rows=1100, groups=2, index_dtype=BF16),
 }
+
+
+@pytest.fixture(autouse=True)
+def few_rows_are_fewer(monkeypatch):
+    """So that these small prompts take the top-k kernel of large ones."""
+    monkeypatch.setattr(select_mgpu, "FEW_ROWS", 2048)
 
 
 def select(batch, backend, **options):
