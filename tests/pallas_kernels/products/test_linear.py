@@ -40,7 +40,7 @@ def test_linear(backend, kind, tokens, rows, columns):
     ("kind", "tokens", "rows", "tiling"),
     [
         pytest.param("mxfp8", 3, [64, 64], Tiling(8, splits=2), id="two weights, split"),
-        pytest.param("nvfp4", 20, [64], Tiling(32, splits=2), id="split among two owners"),
+        pytest.param("nvfp4", 40, [64], Tiling(48, splits=2), id="split among two owners"),
         pytest.param("int4", 37, [256], Tiling(64, slices=2, repeats=2, depth=2, staged=2), id="repeats"),
         pytest.param("mxfp8", 130, [512], Tiling(128, slices=2, consumers=2, repeats=2, stages=4), id="two consumers"),
         pytest.param("nvfp4", 100, [256, 64], Tiling(72, slices=2, consumers=2, stages=4), id="an overhanging N tile"),
@@ -65,6 +65,12 @@ def test_the_tilings_of_large_products(backend, kind, tokens, rows, tiling):
 @pytest.mark.parametrize(("rows", "columns"), [([1280, 256], 6144), ([6144], 384)])
 def test_linear_at_a_share_of_m3s_width(kernels, kind, tokens, rows, columns):
     check_linears(kernels, kind, tokens, rows, columns)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 72, 90, 104, 144])
+def test_tiles_between_the_powers_of_two(kernels, tokens):
+    check_linears(kernels, "mxfp8", tokens, [1280, 256], 6144)
 
 
 @pytest.mark.gpu
