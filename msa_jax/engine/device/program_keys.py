@@ -14,7 +14,8 @@ import os
 import pickle
 import platform
 import re
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,30 @@ _SETTINGS = [name for name in jax.config.values if not _INCIDENTAL.search(name)]
 """JAX's, but for those that say where it runs and what it writes down. A later import may add more, of its own."""
 
 
+class Common:
+    """A large, hashable value that many programs hold. It is written once, for as long as it lives."""
+
+
+_COMMON: MutableMapping[Common, bytes | None] = weakref.WeakKeyDictionary()
+
+
 class _Pickler(pickle.Pickler):
     """Gives equal values equal bytes in every process, and refuses a user's code."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, root: Any) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._root, self._shapes = root, dict[jax.ShapeDtypeStruct, bytes | None]()
         self.fast = True  # Otherwise the bytes would tell which equal objects are the same one.
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind is jax.Device:
             return "device", value.id
+        if value is not self._root and isinstance(value, (Common, jax.ShapeDtypeStruct)):
+            known: Any = _COMMON if isinstance(value, Common) else self._shapes
+            if (part := known.get(value) or known.setdefault(value, written(value))) is None:
+                raise pickle.PicklingError("a part cannot be written")
+            return "part", part
         return (kind.__name__, sorted(value, key=repr)) if kind is set or kind is frozenset else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -54,7 +68,7 @@ class _Pickler(pickle.Pickler):
 def written(value: Any) -> bytes | None:
     """None if it holds a user's function or class, or anything else that cannot be written down."""
     with io.BytesIO() as file, contextlib.suppress(pickle.PicklingError, AttributeError, TypeError, ValueError):
-        _Pickler(file).dump(value)
+        _Pickler(file, value).dump(value)
         return file.getvalue()
     return None
 
@@ -62,6 +76,7 @@ def written(value: Any) -> bytes | None:
 def read(content: bytes, devices: Sequence[Any]) -> Any:
     """The inverse of `written`, with `devices` in place of those that have their ids."""
     makers: dict[str, Any] = {"device": {x.id: x for x in devices}.__getitem__, "set": set, "frozenset": frozenset}
+    makers["part"] = functools.cache(functools.partial(read, devices=devices))
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:

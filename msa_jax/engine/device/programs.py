@@ -15,6 +15,7 @@ from msa_jax.engine.device.compile_worker import most_workers
 from msa_jax.engine.device.compiling import CompilerOptions
 from msa_jax.engine.device.executables import Function
 from msa_jax.engine.device.fallbacks import Fallbacks
+from msa_jax.engine.device.program_keys import Common
 from msa_jax.engine.device.recipes import Recipe
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.model import Transformer
@@ -43,7 +44,7 @@ class Compiler:
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class Program(Common):
     """With a bucket and the arrays' shapes, all that decides a compiled step. Tracing one reads nothing else.
 
     The weights travel as a flat list, which costs far less to pass than a module.
