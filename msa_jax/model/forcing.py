@@ -66,7 +66,7 @@ def _stacked(sequences: Sequence[list[Choices] | None], config: ModelConfig, wid
 
 def _full_width(layer: Choices, config: ModelConfig) -> Choices:
     """In int32, with `top_k` columns of blocks."""
-    blocks, experts = jax.tree.map(lambda ids: ids.astype(np.int32), layer)
+    blocks, experts = (None if ids is None else ids.astype(np.int32) for ids in layer)
     return Choices(None if blocks is None else filled(blocks, config.top_k, -1), experts)
 
 
@@ -126,27 +126,29 @@ def _shaped(layers: Sequence[Choices], config: ModelConfig, name: str, batch: in
 
 
 def _checked(layers: Sequence[Choices], config: ModelConfig, length: int | None, sequence: int) -> list[Choices]:
-    checked = []
+    layers = [Choices(*(None if ids is None else ids[:length] for ids in layer)) for layer in layers]
     for i, layer in enumerate(layers):
-        layer = jax.tree.map(lambda ids: ids[:length], layer)
-        for field, ids in layer._asdict().items():
+        for field, ids in zip(Choices._fields, layer, strict=True):
             if length is not None and isinstance(ids, np.ndarray):
                 _check_ids(ids, field, config, f"sequence {sequence}, layer {i}")
-        checked.append(_full_width(layer, config))
-    return checked
+    return [_full_width(layer, config) for layer in layers]
 
 
 def _check_ids(ids: np.ndarray, field: str, config: ModelConfig, where: str) -> None:
+    """A token of M3 has 3,876 ids, and NumPy is slow along a short axis. So only the sort works row by row."""
+    rising = np.sort(ids, axis=-1)
+    lowest, highest = rising[..., 0], rising[..., -1]
     if field == "blocks":
         last = np.arange(len(ids)) // config.block_size
-        outside = ((ids < -1) | (ids > last[:, None, None])).any(axis=-1)
+        outside = (lowest < -1) | (highest > last[:, None])
     else:
         last = np.full(len(ids), config.num_experts - 1)
-        outside = ((ids < 0) | (ids > last[:, None])).any(axis=-1) & (ids != -1).any(axis=-1)
-    rising = np.sort(ids, axis=-1)
-    repeats = ((rising[..., 1:] == rising[..., :-1]) & (rising[..., 1:] >= 0)).any(axis=-1)
-    if (outside | repeats).any():
-        row = token, *group = tuple(np.argwhere(outside | repeats)[0])
+        outside = (lowest < -1) | (highest > last) | ((lowest < 0) & (highest >= 0))
+    flat, repeats = rising.ravel(), np.zeros(ids.shape, bool)
+    repeats.ravel()[1:] = (flat[1:] == flat[:-1]) & (flat[1:] >= 0)
+    repeats[..., 0] = False
+    if outside.any() or repeats.any():
+        row = token, *group = tuple(np.argwhere(outside | repeats.any(axis=-1))[0])
         rule = f"each must be -1 or lie between 0 and {last[token]}, the token's own block"
         rule = rule if group else f"they must all lie between 0 and {last[token]}, or all be -1"
         raise ValueError(
