@@ -22,7 +22,7 @@ FLASH_PAIRS = 512
 """From this many tokens times groups on, it pays to look for tiles that the flash kernel could take over."""
 SORTING_COST = {8: 0.68, 16: 1.12}
 """Of one choice in the sorted kernel, by the heads of a group, in the flash kernel's visits (see `unions_mgpu`)."""
-DECODING_COST = {8: 1.3, 16: 1.6}
+DECODING_COST = {8: 1.3, 16: 1.15}
 """The same in the decode kernel, from an FP8 cache."""
 FEW_BLOCKS = 48
 """Among this few, even unrelated tokens choose so alike that sorting gains nothing."""
