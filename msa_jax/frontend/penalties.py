@@ -4,14 +4,19 @@ A request's `Penalties` sit on the device beside its seat and count its tokens t
 All settings are values in that state, and so a new one compiles nothing.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from msa_jax.engine.host.params import SamplingParams
+
+_USUAL_ENTRIES = 4096
+"""A state with no more travels in 80 kB. Any other has room for the whole vocabulary, so there are two shapes."""
 
 
 class Penalties(NamedTuple):
@@ -30,6 +35,16 @@ class Penalties(NamedTuple):
     repetition_penalty: Any
 
 
+class _Entry(NamedTuple):
+    """One token's part of `Penalties`, in int32. The bias is a float's bits."""
+
+    token: Any
+    bias: Any
+    written: Any
+    in_prompt: Any
+    stops: Any
+
+
 def needs_rules(params: SamplingParams) -> bool:
     penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     return bool(penalties or params.logit_bias or params.min_tokens or params.allowed_token_ids)
@@ -43,28 +58,42 @@ class Rules:
         self._stop_ids = [token for token in stop_ids if 0 <= token < vocab_size]
         self._vocab_size = vocab_size
 
-    def state(self, tokens: Sequence[int], prompt_len: int) -> Penalties:
-        """The state after `tokens`. After a preemption they include some of the completion."""
-        params, size = self._params, self._vocab_size
-        ids = np.asarray(tokens, np.int32)
-        bias, counts, in_prompt, stops = (np.zeros(size, dtype) for dtype in (np.float32, np.int32, bool, bool))
-        np.add.at(counts, ids[prompt_len:], 1)
-        in_prompt[ids[:prompt_len]] = stops[self._stop_ids] = True
-        if params.allowed_token_ids:
-            bias[:] = -np.inf
-            bias[list(params.allowed_token_ids)] = 0
-        if params.logit_bias:
-            bias[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
-        return Penalties(
-            bias=bias,
-            counts=counts,
-            in_prompt=in_prompt,
-            stops=stops,
-            first_stop=np.int32(min(prompt_len + params.min_tokens, np.iinfo(np.int32).max)),
-            presence_penalty=np.float32(params.presence_penalty),
-            frequency_penalty=np.float32(params.frequency_penalty),
-            repetition_penalty=np.float32(params.repetition_penalty),
-        )
+    def state(self, tokens: Sequence[int], prompt_len: int) -> np.ndarray:
+        """The state after `tokens`. After a preemption they include some of the completion.
+
+        It is a column of settings and then an `_Entry` for each token that differs from the rest of the vocabulary.
+        """
+        params, known = self._params, np.asarray(tokens, np.int32)
+        allowed, biases = list(params.allowed_token_ids or ()), params.logit_bias or {}
+        ids = np.unique(np.concatenate([known, np.array([*self._stop_ids, *allowed, *biases], np.int32)]))
+        size = min(_USUAL_ENTRIES, self._vocab_size) if len(ids) <= _USUAL_ENTRIES else self._vocab_size
+        packed, place = np.zeros((len(_Entry._fields), 1 + size), np.int32), functools.partial(np.searchsorted, ids)
+        usual_bias = -np.inf if allowed else 0
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+        packed[0, 0] = min(prompt_len + params.min_tokens, np.iinfo(np.int32).max)
+        packed[1:, 0] = np.array([usual_bias, *penalties], np.float32).view(np.int32)
+
+        entries = _Entry(*packed[:, 1:])
+        entries.token[: len(ids)], entries.token[len(ids) :] = ids, self._vocab_size
+        np.add.at(entries.written, place(known[prompt_len:]), 1)
+        entries.in_prompt[place(known[:prompt_len])] = entries.stops[place(self._stop_ids)] = 1
+        bias = entries.bias.view(np.float32)
+        bias[:] = usual_bias
+        bias[place(allowed)] = 0
+        bias[place(list(biases))] += np.array(list(biases.values()), np.float32)
+        return packed
+
+    @staticmethod
+    def unpack(packed: jax.Array, vocab_size: int) -> Penalties:
+        usual_bias, *penalties = lax.bitcast_convert_type(packed[1:, 0], jnp.float32)
+        entries = _Entry(*packed[:, 1:])
+
+        def spread(values: jax.Array, usual: Any = 0) -> jax.Array:
+            return jnp.full(vocab_size, usual, values.dtype).at[entries.token].set(values, mode="drop")
+
+        bias = spread(lax.bitcast_convert_type(entries.bias, jnp.float32), usual_bias)
+        counts, in_prompt, stops = map(spread, (entries.written, entries.in_prompt > 0, entries.stops > 0))
+        return Penalties(bias, counts, in_prompt, stops, packed[0, 0], *penalties)
 
     @staticmethod
     def apply(state: Penalties, logits: jax.Array, drafts: jax.Array, position: jax.Array) -> jax.Array:

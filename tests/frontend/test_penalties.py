@@ -8,6 +8,7 @@ import transformers
 from flax import nnx
 
 from msa_jax import NGramDraft, SamplingParams
+from msa_jax.frontend import penalties
 from msa_jax.frontend.penalties import Rules
 from tests.helpers.engines import (
     MAX_LEN,
@@ -48,11 +49,14 @@ def processed(logits, params, prompt, completion, stops=STOPS):
         {"logit_bias": {1: -4.0, "7": 9}, "repetition_penalty": 0.6, "frequency_penalty": 2},
     ],
 )
-def test_every_drafted_row_gets_what_it_would_alone(settings):
+@pytest.mark.parametrize("usual_entries", [3, 8], ids=["many entries", "few"])
+def test_every_drafted_row_gets_what_it_would_alone(settings, usual_entries, monkeypatch):
+    monkeypatch.setattr(penalties, "_USUAL_ENTRIES", usual_entries)
     params = SamplingParams(**settings)
     rules, logits = Rules(params, STOPS, VOCAB), np.random.default_rng(0).normal(0, 3, (4, VOCAB)).astype(np.float32)
     # One token is known to the host, as after a preemption. Two more come from a step whose other two were rejected.
-    state = jax.jit(Rules.count)(rules.state([*PROMPT, 2], len(PROMPT)), np.array([2, 1, 9, -1]), 2)
+    state = jax.jit(Rules.unpack, static_argnums=1)(rules.state([*PROMPT, 2], len(PROMPT)), VOCAB)
+    state = jax.jit(Rules.count)(state, np.array([2, 1, 9, -1]), 2)
     completion, drafts = [2, 2, 1], [7, 7, 0]
     ours = jax.jit(Rules.apply)(state, logits, np.array(drafts), len(PROMPT + completion))
     for index in range(4):

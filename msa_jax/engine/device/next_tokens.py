@@ -74,7 +74,7 @@ def choose(
     accepted = count_accepted(last_rows.drafts, tokens)
     if rules is not None:
         counted = jax.vmap(rules.count)(_rows_at(rules, last_rows.seat), tokens, accepted + 1)
-        rules = put_rules(rules, last_rows.seat, counted)
+        rules = _put_rules(rules, last_rows.seat, counted)
     return NextTokens(tokens, accepted, logprobs), rules
 
 
@@ -103,7 +103,14 @@ def _take(rows: jax.Array, index: jax.Array) -> jax.Array:
     return rows.at[index].get(mode="clip")
 
 
-def put_rules(rules: SeatRules, seat: jax.Array, rows: Any) -> SeatRules:
+def seat_rules(
+    unpack: Callable[..., Any], vocab_size: int, rules: SeatRules, seat: jax.Array, packed: jax.Array
+) -> SeatRules:
+    """With the state of a new request at `seat` `[1]`."""
+    return _put_rules(rules, seat[0], unpack(packed, vocab_size))
+
+
+def _put_rules(rules: SeatRules, seat: jax.Array, rows: Any) -> SeatRules:
     put = functools.partial(jax.tree.map, lambda old, new: old.at[seat].set(new, mode="drop"))
     return dataclasses.replace(rules, rows=put(rules.rows, rows))
 

@@ -24,7 +24,7 @@ import pallas_kernels as pk
 from msa_jax.engine.device import memory, step
 from msa_jax.engine.device.compiling import step_compiler_options
 from msa_jax.engine.device.executables import compile_side_by_side, start_compiling
-from msa_jax.engine.device.next_tokens import SeatRules, put_rules
+from msa_jax.engine.device.next_tokens import SeatRules, seat_rules
 from msa_jax.engine.device.program_store import usual_pages
 from msa_jax.engine.device.programs import BY_RANK, FOR_HOST, OWN, Compiled, Compiler, Program, compiled
 from msa_jax.engine.host.batch import pack, pack_embeddings, pack_tapes
@@ -208,7 +208,8 @@ class Runner:
         Calls are also prepared for any part of what `most` needs. `rules` stands for all of its kind.
         """
         if rules is not None:
-            self._seat_rules(rules, rules.state(array("i", [0]), 1), None, None)
+            for length in 1, self.sizes.vocab_size:
+                self._seat_rules(rules, rules.state(array("i", range(length)), length), None, None)
         calls = [(self._empty(bucket), needs) for bucket in buckets for needs in _parts(most or Needs(), bucket)]
         seconds = compile_side_by_side(launch for call in calls for launch in self._launches(*call))
         for call in calls:
@@ -316,15 +317,16 @@ class Runner:
         blank = functools.partial(step.blank_activations, bucket, self.model, self.drafter)
         return self._output("activations", _rung(bucket), blank)
 
-    def _seat_rules(self, rules: Any, state: Any, rank: int | None, seat: int | None) -> None:
+    def _seat_rules(self, rules: Any, packed: np.ndarray, rank: int | None, seat: int | None) -> None:
         """Put the state of a request's rules at its seat. With no rank, this only makes the table."""
-        seats = self.sizes.max_batch
+        seats, vocab_size = self.sizes.max_batch, self.sizes.vocab_size
         if self._rules is None:
-            blank = functools.partial(jax.tree.map, lambda x: jnp.zeros_like(x, shape=(seats, *np.shape(x))))
-            self._rules = SeatRules(self._allocate(lambda: blank(state)), rules.apply, rules.count)
-        new = jax.tree.map(lambda x: np.asarray(x)[None], state)
-        inputs = self._by_rank((np.array([seat if r == rank else seats], np.int32), new) for r in range(self.num_ranks))
-        self._rules = self._compiled(put_rules, (), (OWN, BY_RANK, BY_RANK), OWN, donate=(0,))(self._rules, *inputs)
+            row = jax.eval_shape(functools.partial(rules.unpack, vocab_size=vocab_size), packed)
+            blank = functools.partial(jax.tree.map, lambda x: jnp.zeros((seats, *x.shape), x.dtype), row)
+            self._rules = SeatRules(self._allocate(blank), rules.apply, rules.count)
+        inputs = [(np.array([seat if r == rank else seats], np.int32), packed) for r in range(self.num_ranks)]
+        put = self._compiled(seat_rules, (rules.unpack, vocab_size), (OWN, BY_RANK, BY_RANK), OWN, donate=(0,))
+        self._rules = put(self._rules, *self._by_rank(inputs))
 
     def _blank_state(self, num_pages: int) -> step.State:
         model, drafter, sizes = self.model, self.drafter, self.sizes

@@ -34,11 +34,18 @@ class Guide(Protocol):
 class Rules(Protocol):
     """Changes a request's logits on the device, from state that stays at its seat.
 
-    `apply` and `count` are static, pure JAX functions for one request. All requests of an engine share them.
+    The static methods are pure JAX functions for one request. All requests of an engine share them.
     """
 
     def state(self, tokens: array, prompt_len: int) -> Any:
-        """The state after `tokens`, as a pytree of NumPy arrays. It is asked for each time the request takes a seat."""
+        """The state after `tokens`, packed into a NumPy array. It is asked for each time the request takes a seat.
+
+        Each shape compiles a small program. `warmup` knows two: after one token, and after the whole vocabulary.
+        """
+
+    @staticmethod
+    def unpack(packed: Any, vocab_size: int) -> Any:
+        """The state as the other two take it: a pytree whose shapes are the same for all requests."""
 
     @staticmethod
     def apply(state: Any, logits: Any, drafts: Any, position: Any) -> Any:

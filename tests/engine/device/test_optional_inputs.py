@@ -26,6 +26,10 @@ class NoThirdTime:
         return np.bincount(tokens[prompt_len:], minlength=VOCAB).astype(np.int32)
 
     @staticmethod
+    def unpack(packed, vocab_size):
+        return packed
+
+    @staticmethod
     def apply(state, logits, drafts, position):
         drafted = jnp.cumsum(jnp.pad(drafts, (1, 0), constant_values=-1)[:, None] == jnp.arange(VOCAB), axis=0)
         return jnp.where((state + drafted < 2) & (jnp.arange(VOCAB) < 40), logits, -jnp.inf)
