@@ -1,10 +1,12 @@
-"""What `activation_dtype="float8_e4m3fn"` costs in accuracy, on SmolLM2-135M-Instruct in MXFP8. A CPU is enough.
+"""What `activation_dtype="float8_e4m3fn"` costs in accuracy, with weights in MXFP8. A CPU is enough.
 
-python -m benchmarks.activations [TEXT_FILE]
+python -m benchmarks.activations [TEXT_FILE]    # SmolLM2-135M-Instruct
+python -m benchmarks.activations --full-width   # four random layers at M3's widths; it needs the `test` extra
 """
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 
 import jax
@@ -20,6 +22,8 @@ from msa_jax.weights.parameters import fill, parameters, specs
 from pallas_kernels.cache import FP8, FP8_MAX
 
 SEQUENCES, LENGTH = 4, 512
+FULL_WIDTH_TOKENS = 2560
+"""More than the 2,048 that a token attends to, so the selection has a part."""
 
 
 def differences(logits: jax.Array, changed: jax.Array) -> dict[str, float]:
@@ -36,10 +40,34 @@ def in_mxfp8(weight: jax.Array) -> pk.Quantized:
     return pk.Quantized(jnp.asarray(codes), jnp.asarray(exponents + 127, jnp.uint8))
 
 
+def on_random_tokens(folder: Path, count: int, backend: pk.Backend) -> list[dict[str, float]]:
+    """The `differences` as they come, and with the blocks and experts held to those of BF16 activations."""
+    model = load_model(folder, "bfloat16", "float8_e4m3fn")
+    tokens, lengths = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, count)), np.array([count])
+    logits, choices = model.capture(tokens, lengths, backend=backend)
+    in_fp8 = with_activation_dtype(pk.Options.of(backend), "float8_e4m3fn")
+    return [differences(logits, model(tokens, lengths, forced=x, backend=in_fp8)) for x in (None, choices)]
+
+
+def full_width() -> None:
+    from tests.helpers.checkpoints import FULL_WIDTH, write_m3
+    from tests.helpers.mxfp8 import round_to_mxfp8
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain = write_m3(Path(folder, "plain"), dtype="bfloat16", shard_size="2GB", **FULL_WIDTH)
+        free, forced = on_random_tokens(round_to_mxfp8(plain, Path(folder, "mxfp8")), FULL_WIDTH_TOKENS, "auto")
+    print(json.dumps({"change": "activations to FP8", **free}))
+    print(json.dumps({"change": "the same, with the same blocks and experts", **forced}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, nargs="?", default=Path(__file__).parents[1] / "docs" / "chat.md")
-    ids = load_tokenizer(MODEL).encode(parser.parse_args().text.read_text(encoding="utf-8"))
+    parser.add_argument("--full-width", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.full_width:
+        return full_width()
+    ids = load_tokenizer(MODEL).encode(arguments.text.read_text(encoding="utf-8"))
     tokens, lengths = np.reshape(ids[: SEQUENCES * LENGTH], (SEQUENCES, LENGTH)), np.full(SEQUENCES, LENGTH)
     model = load_model(MODEL, "float32")
     plain = model(tokens, lengths)

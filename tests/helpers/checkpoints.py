@@ -5,6 +5,22 @@ import torch
 import transformers
 
 LAYOUTS = ("released", "text")
+FULL_WIDTH = {
+    "sparse": (0, 1, 1, 1),
+    "moe": (0, 1, 1, 1),
+    "vocab_size": 4096,
+    "hidden_size": 6144,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "index_dim": 128,
+    "dense_intermediate_size": 12288,
+    "intermediate_size": 3072,
+    "shared_intermediate_size": 3072,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 4,
+}
+"""For `write_m3`: four layers at M3's widths, with 8 experts. They take 4.5 GB."""
 
 
 def m3_settings(*, sparse=(0, 1, 1), moe=(0, 1, 1), block_size=128, top_k=16, local_blocks=1, index_dim=32, **changes):

@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-import pallas_kernels as pk
-from benchmarks.activations import differences
-from msa_jax import LLM, SamplingParams, load_model
-from msa_jax.model.activations import with_activation_dtype
+from benchmarks.activations import on_random_tokens
+from msa_jax import LLM, SamplingParams
 from msa_jax.parity import compare
 from msa_jax.parity.recording import record
-from tests.helpers.checkpoints import random_tokens, write_m3
+from tests.helpers.checkpoints import FULL_WIDTH, random_tokens, write_m3
 from tests.helpers.mxfp8 import round_to_mxfp8
 
 pytestmark = pytest.mark.gpu
@@ -24,28 +22,15 @@ BACKEND = "mosaic"
 PARITY_TOKENS = 4096
 PROMPT_LENGTHS = (100, 3000, 8191, 32768, 131072)
 NEW_TOKENS = 16
-MODEL = {
-    "sparse": (0, 1, 1, 1),
-    "moe": (0, 1, 1, 1),
-    "vocab_size": 4096,
-    "hidden_size": 6144,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "index_dim": 128,
-    "dense_intermediate_size": 12288,
-    "intermediate_size": 3072,
-    "shared_intermediate_size": 3072,
-    "num_local_experts": 8,
-    "num_experts_per_tok": 4,
-}
 
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
     """4.5 GB, and the same values in MXFP8. PyTorch works in the quarter of the card that JAX leaves free."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    folder = write_m3(tmp_path_factory.mktemp("full-width"), dtype="bfloat16", device=device, shard_size="2GB", **MODEL)
+    folder = write_m3(
+        tmp_path_factory.mktemp("full-width"), dtype="bfloat16", device=device, shard_size="2GB", **FULL_WIDTH
+    )
     quantized = round_to_mxfp8(folder, tmp_path_factory.mktemp("twin") / "mxfp8")
     gc.collect()
     torch.cuda.empty_cache()
@@ -81,20 +66,14 @@ def test_parity_passes_in_bfloat16(twins, weights, backend):
 
 
 def test_fp8_activations_change_the_logits_a_little(twins):
-    model = load_model(twins["mxfp8"], "bfloat16", "float8_e4m3fn")
-    tokens = np.array([random_tokens(PARITY_TOKENS, seed=0, vocab_size=MODEL["vocab_size"])])
-    logits, choices = model.capture(tokens, [PARITY_TOKENS], backend=BACKEND)
-    in_fp8 = with_activation_dtype(pk.Options.of(BACKEND), "float8_e4m3fn")
-    free, forced = (
-        differences(logits, model(tokens, [PARITY_TOKENS], forced=x, backend=in_fp8)) for x in (None, choices)
-    )
+    free, forced = on_random_tokens(twins["mxfp8"], PARITY_TOKENS, BACKEND)
     print(f"FP8 activations: {free}, and with the same blocks and experts {forced}")
     # The logits have a spread of 1, so unrelated ones would be 1 nat apart.
     assert 0 < forced["kl"] < 0.02 and free["kl"] < 0.1
 
 
 def test_a_mixed_batch_generates_with_the_fp8_indexer_and_no_compilation(twins, compilations):
-    prompts = [random_tokens(length, seed=length, vocab_size=MODEL["vocab_size"]) for length in PROMPT_LENGTHS]
+    prompts = [random_tokens(length, seed=length, vocab_size=FULL_WIDTH["vocab_size"]) for length in PROMPT_LENGTHS]
     started = time.perf_counter()
     llm = LLM(
         twins["mxfp8"],
