@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.cases import CASES, DECODE, PREFILL, K
 from benchmarks.product_cases import PRODUCTS
-from benchmarks.whole_model import COMMANDS, FIXED_SPLITS, H200_COMMANDS, JOB
+from benchmarks.whole_model import COMMANDS, FIXED_SPLITS, H200_COMMANDS, JOBS
 
 RESULTS = Path(__file__).with_name("h100.json")
 
@@ -53,7 +53,8 @@ def jobs() -> dict[str, harness.Job]:
     for format in ("mxfp8", "nvfp4"):
         found[f"placement:{format} whole"] = ("products", "placement", format, False)
         found[f"placement:{format} cut"] = ("products", "placement", format, True)
-    found["job:8x1"] = "whole_model", "share", JOB  # Last, as it needs the whole card.
+    # Last, as they need the whole card.
+    found |= {f"job:{mesh}": ("whole_model", "share", text) for mesh, text in JOBS.items()}
     return {name: functools.partial(_start, *job) for name, job in found.items()}
 
 

@@ -142,6 +142,7 @@ def closed_loop(results: Results) -> str:
     jobs = {
         "1×8, 64 clients": "model:nvfp4 clients",
         "1×8, 64 clients, invariant": "model:nvfp4 invariant clients",
+        "4×2, 85 clients a rank, `--chunk-size 684`": "job:4x2",
         "8×1, 43 clients a rank, `--chunk-size 342`": "job:8x1",
     }
     columns = {
@@ -309,7 +310,7 @@ def headline_layer(results: Results) -> str:
 
 
 def headline_ratios(results: Results) -> str:
-    measured = [name for name in CASES if f"ours:{name}" in results]
+    measured = [name for name in CASES if f"ours:{name}" in results and f"peers:{name}" in results]
     ratios = [vllm(results, name) / results[f"ours:{name}"]["fp8"] for name in measured]
     training = results["training:64K"]["cudnn"] / results["training:64K"]["random"]
     return (

@@ -34,8 +34,12 @@ COMMANDS = {
     "mxfp8 1x8": f"{_MXFP8} --mesh 1x8 --num-pages 4400 --profile --sampling greedy,top-p",
     "nvfp4 1x4": f"{_NVFP4} --mesh 1x4 --num-pages 1200 --requests 1,16",
 }
-JOB = f"{_NVFP4} --mesh 8x1 --requests 0 --prefill 0 --max-len 9600 --clients 43 --chunk-size 342 --num-pages 3200"
-"""A step has 384 rows, three whole tiles, with a prompt's and an answer's tokens in the job's own proportion."""
+_JOB = f"{_NVFP4} --requests 0 --prefill 0 --max-len 9600"
+JOBS = {
+    "4x2": f"{_JOB} --mesh 4x2 --clients 85 --chunk-size 684 --num-pages 6400 --seconds 10",
+    "8x1": f"{_JOB} --mesh 8x1 --clients 43 --chunk-size 342 --num-pages 3200 --seconds 15",
+}
+"""A step's rows are whole tiles, with a prompt's and an answer's tokens in the job's own proportion."""
 
 # For an H200: the loads that other engines have published figures for.
 _LONG = "all-sparse --kv-dtype float8_e4m3fn --weights nvfp4 --context 131072 --prefill 0 --chunk-size 128 --profile"

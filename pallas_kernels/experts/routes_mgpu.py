@@ -125,7 +125,10 @@ def dispatch(x: jax.Array, routes: RouteMap, tiles: RouteShape, *, interpret: bo
         def _() -> None:
             values = mosaic.load(x_ref.at[token], layout)
             for row in rows:
-                pl.when(row >= 0)(lambda row=row: mosaic.store(out_ref.at[row], values))
+
+                @pl.when(row >= 0)
+                def _(row: jax.Array = row) -> None:
+                    mosaic.store(out_ref.at[row], values)
 
     return mosaic.launch(
         kernel,
