@@ -65,7 +65,9 @@ class Rules:
         """
         params, known = self._params, np.asarray(tokens, np.int32)
         allowed, biases = list(params.allowed_token_ids or ()), params.logit_bias or {}
-        ids = np.unique(np.concatenate([known, np.array([*self._stop_ids, *allowed, *biases], np.int32)]))
+        in_prompt, named = np.zeros((2, self._vocab_size), bool)  # Sorting a long prompt would take far longer.
+        in_prompt[known[:prompt_len]] = named[known[prompt_len:]] = named[[*self._stop_ids, *allowed, *biases]] = True
+        ids = np.flatnonzero(in_prompt | named)
         size = min(_USUAL_ENTRIES, self._vocab_size) if len(ids) <= _USUAL_ENTRIES else self._vocab_size
         packed, place = np.zeros((len(_Entry._fields), 1 + size), np.int32), functools.partial(np.searchsorted, ids)
         usual_bias = -np.inf if allowed else 0
@@ -76,7 +78,7 @@ class Rules:
         entries = _Entry(*packed[:, 1:])
         entries.token[: len(ids)], entries.token[len(ids) :] = ids, self._vocab_size
         np.add.at(entries.written, place(known[prompt_len:]), 1)
-        entries.in_prompt[place(known[:prompt_len])] = entries.stops[place(self._stop_ids)] = 1
+        entries.in_prompt[: len(ids)], entries.stops[place(self._stop_ids)] = in_prompt[ids], 1
         bias = entries.bias.view(np.float32)
         bias[:] = usual_bias
         bias[place(allowed)] = 0
