@@ -310,7 +310,7 @@ def headline_layer(results: Results) -> str:
 
 
 def headline_ratios(results: Results) -> str:
-    measured = [name for name in CASES if f"ours:{name}" in results and f"peers:{name}" in results]
+    measured = [name for name in CASES if f"ours:{name}" in results]
     ratios = [vllm(results, name) / results[f"ours:{name}"]["fp8"] for name in measured]
     training = results["training:64K"]["cudnn"] / results["training:64K"]["random"]
     return (

@@ -10,7 +10,7 @@ import functools
 import io
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -99,18 +99,15 @@ def _write_all_sparse(folder: Path) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def with_shapes_for_arrays() -> Iterator[None]:
-    """Random models and their engines take no memory, and compile the programs that real ones will run.
-
-    Nothing that a program is traced from may be patched here, or no worker would compile it.
-    """
+def _rehearse(command: str) -> None:
+    """Nothing that a program is traced from may be patched here, or no worker would compile it."""
     import jax
 
     from msa_jax import llm
     from msa_jax.bench import cases, random_model
     from msa_jax.engine.device import programs
     from msa_jax.engine.device.rehearsal import Rehearsal
+    from msa_jax.engine.loop import Engine
 
     mock.patch.object(programs, "_IN_USE", dict(programs._IN_USE)).start()  # They must outlive the rehearsal.
     on_device = jax.device_put(0).sharding
@@ -123,13 +120,7 @@ def with_shapes_for_arrays() -> Iterator[None]:
         mock.patch.object(cases, "random_pages", lambda caches: caches),
         mock.patch.object(llm, "Runner", Rehearsal),
         mock.patch.object(Rehearsal, "launch", return_value=None),
+        mock.patch.object(Engine, "step", side_effect=_Compiled),
+        contextlib.suppress(_Compiled),
     ):
-        yield
-
-
-def _rehearse(command: str) -> None:
-    from msa_jax.engine.loop import Engine
-
-    stopping = mock.patch.object(Engine, "step", side_effect=_Compiled)
-    with with_shapes_for_arrays(), stopping, contextlib.suppress(_Compiled):
         _bench(command)

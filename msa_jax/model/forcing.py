@@ -66,7 +66,7 @@ def _stacked(sequences: Sequence[list[Choices] | None], config: ModelConfig, wid
 
 def _full_width(layer: Choices, config: ModelConfig) -> Choices:
     """In int32, with `top_k` columns of blocks."""
-    blocks, experts = (None if ids is None else ids.astype(np.int32) for ids in layer)
+    blocks, experts = jax.tree.map(lambda ids: ids.astype(np.int32), layer)
     return Choices(None if blocks is None else filled(blocks, config.top_k, -1), experts)
 
 
@@ -126,9 +126,9 @@ def _shaped(layers: Sequence[Choices], config: ModelConfig, name: str, batch: in
 
 
 def _checked(layers: Sequence[Choices], config: ModelConfig, length: int | None, sequence: int) -> list[Choices]:
-    layers = [Choices(*(None if ids is None else ids[:length] for ids in layer)) for layer in layers]
+    layers = jax.tree.map(lambda ids: ids[:length], layers)
     for i, layer in enumerate(layers):
-        for field, ids in zip(Choices._fields, layer, strict=True):
+        for field, ids in layer._asdict().items():
             if length is not None and isinstance(ids, np.ndarray):
                 _check_ids(ids, field, config, f"sequence {sequence}, layer {i}")
     return [_full_width(layer, config) for layer in layers]

@@ -69,7 +69,7 @@ def test_many_requests_start_though_the_timed_prompt_is_short(msa, config_only):
 
 def test_a_rehearsal_compiles_the_very_programs_that_are_then_timed(config_only, caplog, monkeypatch, empty_cache):
     def compiled():
-        return sum("XLA compilation of jit(layers" in message for message in caplog.messages)
+        return sum("XLA compilation of jit(layers_" in message for message in caplog.messages)
 
     def rehearse(command, rehearse=whole_model._rehearse):
         assert os.environ["XLA_CLIENT_MEM_FRACTION"] == "0.92"  # JAX reads it only as it starts.

@@ -40,7 +40,8 @@ def test_linear(backend, kind, tokens, rows, columns):
     ("kind", "tokens", "rows", "tiling"),
     [
         pytest.param("mxfp8", 3, [64, 64], Tiling(8, splits=2), id="two weights, split"),
-        pytest.param("nvfp4", 40, [64], Tiling(48, splits=2), id="split among two owners"),
+        pytest.param("nvfp4", 20, [64], Tiling(32, splits=2), id="split among two owners"),
+        pytest.param("nvfp4", 40, [64], Tiling(48, splits=2), id="owners of 24 tokens"),
         pytest.param("int4", 37, [256], Tiling(64, slices=2, repeats=2, depth=2, staged=2), id="repeats"),
         pytest.param("mxfp8", 130, [512], Tiling(128, slices=2, consumers=2, repeats=2, stages=4), id="two consumers"),
         pytest.param("nvfp4", 100, [256, 64], Tiling(72, slices=2, consumers=2, stages=4), id="an overhanging N tile"),
