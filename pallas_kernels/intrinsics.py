@@ -155,19 +155,15 @@ def copy_rows(source: Ref, rows: jax.Array, layout: Layout, target: Ref, transfo
     start(source, rows, target)
 
 
-def prefetch(ref: Ref) -> None:
-    """Ask for a contiguous run of global memory to be brought to L2. Its start and size are multiples of 16 bytes."""
-
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY,))
-    def start(_: mgpu.LaunchContext, source: ir.Value) -> None:
-        ptx = f"""{{
-            .reg .pred first;
-            setp.eq.u32 first, $0, 0;
-            @first cp.async.bulk.prefetch.L2.global [$1], {ref.size * ref.dtype.itemsize};
-        }}"""
-        mgpu.utils.inline_ptx(ptx, mgpu.thread_idx(), _address(source))
-
-    start(ref)
+@plgpu.inline_mgpu()
+def evict_the_last_copy_first(_: Any) -> None:
+    """Pallas has no argument for L2's policy, so this adds one to the PTX of the TMA copy that it has just lowered."""
+    operations = ir.InsertionPoint.current.block.operations
+    copy = operations[len(operations) - 1]
+    ptx = ir.StringAttr(copy.attributes["asm_string"]).value
+    hinted = ptx.replace("complete_tx::bytes", "complete_tx::bytes.L2::cache_hint").replace(";", ", policy;")
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    copy.attributes["asm_string"] = ir.StringAttr.get(f"{{ {policy} {hinted} }}")
 
 
 def map_to_float16(ptx: str, x: jax.Array) -> jax.Array:

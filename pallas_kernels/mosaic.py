@@ -42,7 +42,7 @@ def launch(
     warpgroups: int = 1,
     reduces_across_warps: bool = False,
     starts_early: bool = True,
-    prefetch: Callable[..., None] | None = None,
+    waits_itself: bool = False,
 ) -> Callable[..., Any]:
     """A kernel whose `body` takes the inputs' refs, the outputs' refs, and `scratch` by name.
 
@@ -50,20 +50,21 @@ def launch(
     grid is that many CUDA blocks, which run at the same time and can write to each other's shared memory.
 
     A kernel `starts_early`: while the one before it runs, its CUDA blocks take their places and wait for its end.
-    That hides most of a launch, and CUDA calls it programmatic dependent launch. Before the wait they run `prefetch` on
-    the same refs. What it reads may be unfinished, so it must only give hints to L2.
+    That hides most of a launch, and CUDA calls it programmatic dependent launch. A body that `waits_itself` can first
+    read what is known to be finished, and must call `wait_for_inputs` before it reads anything else or writes.
 
     Pallas would put a barrier round every store and copy. That is switched off, so the body must itself keep one warp
     from overwriting shared memory that another still reads.
     """
 
     def overlapped(*refs: Ref, **scratch: Ref) -> None:
-        if prefetch:
-            prefetch(*refs)
-        if starts_early:
-            plgpu.griddepcontrol_wait()
-        intrinsics.let_the_next_kernel_start()
+        if not starts_early:
+            intrinsics.let_the_next_kernel_start()
+        elif not waits_itself:
+            wait_for_inputs(interpret=False)
         body(*refs, **scratch)
+        if waits_itself:  # Even with no work it must not end first, since the next kernel waits only for this one.
+            wait_for_inputs(interpret=False)
 
     too_long = [axis for axis, length in grid.items() if length > LONGEST_OUTER_AXIS]
     grid = {axis: grid[axis] for axis in sorted(grid, key=lambda axis: axis in too_long)}
@@ -86,6 +87,20 @@ def launch(
         num_threads=warpgroups if warpgroups > 1 else None,
         thread_name="warpgroup" if warpgroups > 1 else None,
     )
+
+
+def wait_for_inputs(*, interpret: bool) -> None:
+    """Until the kernel before has ended. Only then may the next start, so at most two kernels ever overlap."""
+    if not interpret:
+        plgpu.griddepcontrol_wait()
+        intrinsics.let_the_next_kernel_start()
+
+
+def fetch(source: Ref, target: Ref, barrier: Ref, *, once: bool, **options: Any) -> None:
+    """`plgpu.copy_gmem_to_smem`. What is read only `once` leaves L2 first, so it drives out no code or activations."""
+    plgpu.copy_gmem_to_smem(source, target, barrier, **options)
+    if once:
+        intrinsics.evict_the_last_copy_first()
 
 
 def in_place[T](kernel: Callable[..., Any], *inputs: Any, written: T) -> tuple[Any, T]:

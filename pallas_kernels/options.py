@@ -65,6 +65,8 @@ class Options:
     """If given, large products with quantized weights are done in it, as `products/fp8.py` defines."""
     invariant: bool = False
     """Whether each row is summed in one order, whatever the other rows and their number. Only Mosaic's kernels can."""
+    weights_at_rest: bool = False
+    """A promise that no kernel of the program writes a weight, so each can be read while the kernel before runs."""
 
     def __post_init__(self) -> None:
         if self.backend not in get_args(Backend):

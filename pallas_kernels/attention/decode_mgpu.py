@@ -12,15 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import mosaic
-from pallas_kernels.attention import cluster_mgpu, stream_mgpu
-from pallas_kernels.attention.cluster_mgpu import Cluster
-from pallas_kernels.attention.merge_mgpu import merge
+from pallas_kernels import cluster_mgpu, mosaic
+from pallas_kernels.attention import stream_mgpu
+from pallas_kernels.attention.merge_mgpu import merge, merge_in_cluster
 from pallas_kernels.attention.steps_mgpu import Softmax
 from pallas_kernels.attention.stream_mgpu import Buffers, PageLoop, Pools, Window
 from pallas_kernels.cache import Cache
+from pallas_kernels.cluster_mgpu import Cluster
 from pallas_kernels.mosaic import PAGE, Ref
 from pallas_kernels.spans import Spans, Tiles, live_rows, live_tiles, rows_from_tiles
+
+
+def _reads_once(spans: Spans) -> bool:
+    """A draft's rows read a page at the same moment. A prompt's come back to it, so for them L2 must keep it."""
+    return spans.max_q_len <= 8
 
 
 class _Selection(NamedTuple):
@@ -68,20 +73,22 @@ def sparse(
         def block_at(i: jax.Array) -> jax.Array:
             return selection.blocks[row, group, jnp.minimum(split + i * splits, top_k - 1)]
 
-        loop = PageLoop(pools, smem, tile, group, interpret, invariant=invariant)
+        loop = PageLoop(pools, smem, tile, group, interpret, invariant=invariant, read_once=_reads_once(spans))
         [partial] = loop.attend(count, block_at, scale, cache)
         result = Softmax(*(ref.at[row * groups + group] for ref in outputs))
         stream_mgpu.store(cluster.own if cluster else result, partial)
         if cluster:
-            cluster.merge(result)
+            merge_in_cluster(cluster, result, splits)
 
     selection = _Selection(blocks, *live_rows(spans, rows, PAGE), None if skip is None else skip.astype(jnp.int32))
-    launch = mosaic.launch if splits == 1 else functools.partial(cluster_mgpu.launch, splits=splits)
+    results = stream_mgpu.results(len(q), q.shape[1], cache)
+    partial = jax.tree.map(lambda x: x.update(shape=x.shape[1:]), results)
+    launch = mosaic.launch if splits == 1 else functools.partial(cluster_mgpu.launch, splits=splits, partial=partial)
     out, log_sums = launch(
         kernel,
         name="msa_decode",
         grid={"row": rows, "group": groups},
-        out_type=stream_mgpu.results(len(q), q.shape[1], cache),
+        out_type=results,
         scratch={"smem": stream_mgpu.buffers(cache, q.shape[1], rows * groups * splits, multiprocessors, invariant)},
         reduces_across_warps=True,
         interpret=interpret,
@@ -134,9 +141,8 @@ def dense(
 
         @pl.when(first < length)
         def _() -> None:
-            loop = PageLoop(
-                pools, smem, tile, group, interpret, None if window is None else Window(window, *fields[4:])
-            )
+            own_window = None if window is None else Window(window, *fields[4:])
+            loop = PageLoop(pools, smem, tile, group, interpret, own_window, read_once=_reads_once(spans))
             partials = loop.attend(jnp.minimum(length - first, share), lambda i: first_block + first + i, scale, cache)
             for token, partial in enumerate(partials):
                 slot = ((tile.row + token) * groups + group) * splits + split

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.steps_mgpu import LOWEST, Softmax, normalise
+from pallas_kernels.cluster_mgpu import Cluster
 from pallas_kernels.mosaic import DIM, Layout, Ref
 
 BATCH = 16
@@ -114,3 +115,36 @@ def merge(
     if into is None:
         return launch(partials, counts, places)[0]
     return mosaic.in_place(launch, partials, counts, places, written=into)[1]
+
+
+def merge_in_cluster(cluster: Cluster[Softmax], result: Softmax, splits: int) -> None:
+    """Inside a kernel: merge this CUDA block's share of the heads. A partial result is `[heads, channels]`."""
+    heads, channels = cluster.own.out.shape
+    share = max(pl.next_power_of_2(pl.cdiv(heads, splits)), 2)
+    layout = mosaic.row_layout(share, vector=2 if share < 8 else 4)
+    first = lax.axis_index("split") * share
+    with cluster.partials() as partials:
+
+        @pl.when(first < heads)
+        def _() -> None:
+            own_heads = pl.ds(pl.multiple_of(first, share), share)
+            logs = [mosaic.load(part.log_sums.at[own_heads], layout.reduce(1)) for part in partials]
+            values = [_split_pairs(mosaic.load(part.out.at[own_heads], layout)) for part in partials]
+            empty = Sum.empty((share, channels), layout)
+            merged = [empty.add(logs, list(alike), layout).result(layout) for alike in zip(*values, strict=True)]
+            mosaic.store(result.out.at[own_heads], _join_pairs([each.out for each in merged]))
+            mosaic.store(result.log_sums.at[own_heads], merged[0].log_sums)
+
+
+def _split_pairs(x: jax.Array) -> list[jax.Array]:
+    """From an E4M3 cache, the channels come in pairs: two bfloat16 in a uint32."""
+    if x.dtype != jnp.uint32:
+        return [x]
+    return [lax.bitcast_convert_type(bits, jnp.float32) for bits in (x << 16, x >> 16 << 16)]
+
+
+def _join_pairs(channels: list[jax.Array]) -> jax.Array:
+    if len(channels) == 1:
+        return channels[0]
+    low, high = (lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) for x in channels)
+    return low | high << 16

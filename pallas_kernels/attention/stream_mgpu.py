@@ -111,6 +111,8 @@ class PageLoop:
     window: Window | None = None
     invariant: bool = False
     """If so, it is given one block at most, and rounds as the sorted kernel does."""
+    read_once: bool = False
+    """Whether L2 need not keep the pages."""
 
     @property
     def fp8(self) -> bool:
@@ -183,12 +185,12 @@ class PageLoop:
     def _fetch_keys(self, place: _Place) -> None:
         @pl.when(self._exists(place))
         def _() -> None:
-            plgpu.copy_gmem_to_smem(self.pools.k.at[place.page, self.group], self.smem.k, self.smem.k_ready)
+            mosaic.fetch(self.pools.k.at[place.page, self.group], self.smem.k, self.smem.k_ready, once=self.read_once)
 
     def _fetch_values(self, place: _Place) -> None:
         @pl.when(self._exists(place))
         def _() -> None:
-            plgpu.copy_gmem_to_smem(self.pools.v.at[place.page, self.group], self.smem.v, self.smem.v_ready)
+            mosaic.fetch(self.pools.v.at[place.page, self.group], self.smem.v, self.smem.v_ready, once=self.read_once)
 
     def _visible(self, shape: tuple[int, ...], first_key: jax.Array) -> jax.Array:
         """Of the page that starts at position `first_key`: which keys, the rows, each column's token sees."""

@@ -11,7 +11,7 @@ from pallas_kernels.experts import backward_mgpu, grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
-from pallas_kernels.products import check_weight, fp8
+from pallas_kernels.products import at_rest, check_weight, fp8
 from pallas_kernels.products.quantized import Weight
 
 __all__ = ["expert_mlp", "swiglu"]
@@ -76,6 +76,7 @@ def expert_mlp(
             interpret=options.interpret,
             in_fp8=in_fp8,
             invariant=options.invariant,
+            at_rest=at_rest(options, [gate_up, down, *(shared or ())]),
         )
         run = differentiable(kernel, definition, backward_mgpu.frozen(**kernel.keywords), alpha=alpha, limit=limit)
     if shared is None or grouped_mgpu.can_join((gate_up, down), shared):

@@ -33,7 +33,7 @@ def can_join(routed: Sequence[Weight], shared: Sequence[Weight]) -> bool:
 SETTINGS = "total_experts", "alpha", "limit", "multiprocessors", "interpret", "invariant"
 
 
-@functools.partial(jax.jit, static_argnames=(*SETTINGS, "halves", "in_fp8"))
+@functools.partial(jax.jit, static_argnames=(*SETTINGS, "halves", "in_fp8", "at_rest"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,

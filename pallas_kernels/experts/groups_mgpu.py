@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, dispatch, route
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import fp8_mgpu, rows_mgpu
@@ -35,6 +36,8 @@ class Groups(NamedTuple):
     interpret: bool
     invariant: bool
     """If so, no product is split, as a large one cannot be."""
+    at_rest: bool
+    """If so, the weights can be asked for while the kernel before still runs."""
 
     @staticmethod
     def of(
@@ -47,12 +50,13 @@ class Groups(NamedTuple):
         multiprocessors: int,
         interpret: bool,
         invariant: bool = False,
+        at_rest: bool = False,
     ) -> "Groups":
         (tokens, k), ids, live = ids.shape, ids.astype(jnp.int32), live.astype(jnp.int32)
         mean_load = tokens * k / total_experts
         tiles = RouteShape.of(tokens, k, num_experts, tilings.expert_tile_size(tokens, mean_load), shared=shared)
         routes = OneToken(ids, live) if tokens == 1 else route(ids, live, tiles, interpret=interpret)
-        return Groups(routes, tiles, mean_load, multiprocessors, interpret, invariant)
+        return Groups(routes, tiles, mean_load, multiprocessors, interpret, invariant, at_rest)
 
     def project(
         self,
@@ -74,6 +78,9 @@ class Groups(NamedTuple):
         """
         tiles, rows = self.tiles, matrices[0].rows
         tiling = self._tiling(matrices, x.shape[1], gated=activation is not None)
+        # One token's experts were known to the first product, so the second need not wait to learn them.
+        shared_early = self.at_rest and tiling.consumers == 1
+        routed_early = shared_early and isinstance(self.routes, OneToken) and not gather
         grid_tiles, name = self._grid_tiles(tiling), f"msa_experts_{'in' if gather else 'out'}"
         if gather and tiling.consumers > 1 and rows >= DISPATCH_FROM:
             x, gather = dispatch(x, self.routes, tiles, interpret=self.interpret), False
@@ -85,6 +92,7 @@ class Groups(NamedTuple):
                 task = Task(
                     x, x_row, weight, expert, lax.axis_index("n_tile"), out, row, halves=kept[0] if kept else None
                 )
+                task = task._replace(early=shared_early if count is None else routed_early)
                 if gather and count is not None and isinstance(routes, RouteMap):
                     task = task._replace(tokens=rows_mgpu.load_tokens(routes.token, row, count, size))
                 product.multiply(task, scratch, tiling, size=size, activation=activation, interpret=self.interpret)
@@ -95,6 +103,10 @@ class Groups(NamedTuple):
 
             @pl.when(tile >= tiles.shared)
             def _() -> None:
+                if routed_early:
+                    intrinsics.instruction("fence.acq_rel.gpu;")  # L1 may hold an earlier layer's.
+                elif shared_early:
+                    mosaic.wait_for_inputs(interpret=self.interpret)
                 expert, count = routes.tile(tile - tiles.shared, tiles)
                 for too_small, size in itertools.pairwise((0, *tiling.narrow, tiles.size)):
                     fits = (count > too_small) & (count <= size)
@@ -106,18 +118,6 @@ class Groups(NamedTuple):
                 def _(tile: jax.Array) -> None:
                     multiply(tile, matrices[0], *routes.tile(tile - tiles.shared, tiles))
 
-        def prefetch(tokens: Tokens, matrices: list[Matrix], routes: OneToken, *outs: Ref) -> None:
-            tile, n_tile = lax.axis_index("tile"), lax.axis_index("n_tile")
-            if tiles.shared:
-                pl.when(tile < tiles.shared)(lambda: product.prefetch(matrices[1], 0, n_tile, tiling))
-
-            @pl.when(tile >= tiles.shared)
-            def _() -> None:
-                expert, count = routes.tile(tile - tiles.shared, tiles)
-                pl.when(count > 0)(lambda: product.prefetch(matrices[0], expert, n_tile, tiling))
-
-        # One token's experts are known, and few, while the first product still runs.
-        prefetches = isinstance(self.routes, OneToken) and not gather and product.is_short(matrices, x.shape[1], tiling)
         widths = [rows // 2 if activation else rows] + [rows] * halves
         return product.launch(
             kernel,
@@ -127,8 +127,7 @@ class Groups(NamedTuple):
             grid={"tile": grid_tiles, "n_tile": rows // tiling.rows},
             out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), x.dtype) for width in widths],
             interpret=self.interpret,
-            prefetch=prefetch if prefetches else None,
-            starts_early=not (isinstance(self.routes, OneToken) and gather),  # That measured 3 µs slower.
+            waits_itself=shared_early,
         )(Tokens(x) if matrices[0].row_units is None else self._in_fp8(x, gather), matrices, self.routes)
 
     def combine(self, rows: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:

@@ -69,7 +69,7 @@ def block_scores(
             @pl.when(i < count)
             def _() -> None:
                 source = pool_ref.at[jnp.clip(page, 0, len(pool) - 1)]
-                plgpu.copy_gmem_to_smem(source, k_smem.at[slot], k_ready.at[slot])
+                mosaic.fetch(source, k_smem.at[slot], k_ready.at[slot], once=decode)
 
         def score(kept: int) -> None:
             """For the tile's first `kept` rows."""

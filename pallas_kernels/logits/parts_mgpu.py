@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import intrinsics, mosaic
+from pallas_kernels import mosaic
 from pallas_kernels.cache import BF16
 from pallas_kernels.dispatch import needs
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref
@@ -35,7 +35,7 @@ def terms(weight: jax.Array) -> list[jax.Array]:
     return largest_first[::-1]
 
 
-def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool) -> jax.Array:
+def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool, at_rest: bool = False) -> jax.Array:
     """float32 `[at least T, parts, out]`, whose sum over the parts is `x @ weight.T`. `out` is 64 or more.
 
     Grid: runs of 64 of the weight's rows, tiles of tokens, parts. A router's weight is only 3 MB, so the time is that
@@ -46,16 +46,22 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool) 
     tiles, parts = pl.cdiv(len(x), size), x.shape[1] // COLUMNS
     runs, written = pl.cdiv(rows, WGMMA_ROWS), 1 if added_up else parts
 
-    def kernel(x_ref: Ref, weight_ref: Ref, out_ref: Ref, *, x_smem: Ref, ready: Ref) -> None:
+    early = at_rest and not added_up
+
+    def kernel(x_ref: Ref, weight_ref: Ref, out_ref: Ref, *, x_smem: Ref, weight_smem: Ref, ready: Ref) -> None:
         tokens = pl.ds(lax.axis_index("tile") * size, size)
         start = lax.axis_index("run") * WGMMA_ROWS
         own = pl.ds(jnp.minimum(start, rows - WGMMA_ROWS), WGMMA_ROWS)  # A last run that would overhang moves back.
 
         def product(part: jax.Array) -> jax.Array:
             columns = pl.ds(part * COLUMNS, COLUMNS)
-            plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem, ready)
-            weights = terms(mosaic.load(weight_ref.at[own, columns], WGMMA))
-            plgpu.barrier_wait(ready)
+            mosaic.fetch(weight_ref.at[own, columns], weight_smem, ready.at[0], once=tiles == 1)
+            if early:
+                mosaic.wait_for_inputs(interpret=interpret)
+            plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem, ready.at[1])
+            plgpu.barrier_wait(ready.at[0])
+            weights = terms(plgpu.load(weight_smem, layout=WGMMA))
+            plgpu.barrier_wait(ready.at[1])
 
             def multiply(accumulator: Ref) -> jax.Array:
                 for term in weights:
@@ -65,7 +71,7 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool) 
             return pl.run_scoped(multiply, plgpu.ACC((WGMMA_ROWS, size), jnp.float32))
 
         def add(part: jax.Array, total: jax.Array) -> jax.Array:
-            intrinsics.sync_warps()  # all are done with the tokens of the part before
+            plgpu.commit_smem()  # all are done with the part before
             return total + product(part)
 
         first = lax.axis_index("part")
@@ -78,7 +84,12 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool) 
         name="msa_logits" if added_up else "msa_router",
         grid={"run": runs, "tile": tiles, "part": written},
         out_type=jax.ShapeDtypeStruct((tiles * size, written, runs * WGMMA_ROWS), jnp.float32),
-        scratch={"x_smem": mosaic.operand((size, COLUMNS), x.dtype), "ready": plgpu.Barrier()},
+        scratch={
+            "x_smem": mosaic.operand((size, COLUMNS), x.dtype),
+            "weight_smem": mosaic.operand((WGMMA_ROWS, COLUMNS), weight.dtype),
+            "ready": plgpu.Barrier(num_barriers=2),
+        },
+        waits_itself=early,
         interpret=interpret,
     )(mosaic.in_whole_tiles(x), weight)
     left = rows % WGMMA_ROWS

@@ -11,6 +11,7 @@ from pallas_kernels.checks import check_array
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.products import backward_mgpu, fp8, linear_mgpu, product_mgpu, reference
+from pallas_kernels.products.packed import Packed
 from pallas_kernels.products.quantized import Quantized, Unpacked, Weight, check_parts
 
 
@@ -42,8 +43,14 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, backend: BackendLike = "
         interpret=options.interpret,
         in_fp8=in_fp8,
         invariant=options.invariant,
+        at_rest=at_rest(options, weights),
     )
     return differentiable(kernel, definition, backward_mgpu.frozen(kernel, interpret=options.interpret))(x, weights)
+
+
+def at_rest(options: Options, weights: Sequence[Weight]) -> bool:
+    """Whether the kernel can ask for them before its wait. One that is not packed yet is packed by the same program."""
+    return options.weights_at_rest and all(isinstance(weight, Packed) for weight in weights)
 
 
 def check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:

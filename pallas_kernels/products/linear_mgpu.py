@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ LARGE_WEIGHTS = 2**24
 """In values. So many fill the GPU with the kernel's largest tiles, at which it is nearly as fast as cuBLAS."""
 
 
-@functools.partial(jax.jit, static_argnames=("multiprocessors", "interpret", "in_fp8", "invariant"))
+@functools.partial(jax.jit, static_argnames=("multiprocessors", "interpret", "in_fp8", "invariant", "at_rest"))
 def linears(
     x: jax.Array,
     weights: Sequence[Weight],
@@ -37,6 +37,7 @@ def linears(
     interpret: bool,
     in_fp8: bool = False,
     invariant: bool = False,
+    at_rest: bool = False,
 ) -> list[jax.Array]:
     plain = [weight for weight in weights if isinstance(weight, Quantized) and weight.row_scales is None]
     large = sum(math.prod(weight.shape) for weight in weights) >= LARGE_WEIGHTS
@@ -46,10 +47,13 @@ def linears(
     matrices = [Matrix.of(weight, in_fp8=in_fp8) for weight in weights]
     shape = tilings.Shape.of(matrices, x.shape[1])
     splits = tilings.invariant_splits(shape, multiprocessors) if invariant else None
-    return products(x, matrices, tilings.for_linear(len(x), shape, multiprocessors, splits), interpret=interpret)
+    tiling = tilings.for_linear(len(x), shape, multiprocessors, splits)
+    return products(x, matrices, tiling, interpret=interpret, at_rest=at_rest)
 
 
-def products(x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret: bool) -> list[jax.Array]:
+def products(
+    x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret: bool, at_rest: bool = False
+) -> list[jax.Array]:
     """`[T, in]` and each `[out, in]` -> each `[T, out]`, in one launch.
 
     Grid: tiles of tokens, then the N tiles of one weight after another, then the splits of their columns.
@@ -61,22 +65,15 @@ def products(x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret:
     if matrices[0].row_units is not None:
         tokens = Tokens(*fp8_mgpu.tokens_in_fp8(x, room=tiles * tiling.size, interpret=interpret))
 
-    def for_own_weight(do: Callable[[int, jax.Array], None]) -> None:
-        """Calls `do` with the index of this CUDA block's weight, and its N tile there."""
-        for i, own_tiles in enumerate(n_tiles):
-            n_tile = lax.axis_index("n_tile") - sum(n_tiles[:i])
-            pl.when((n_tile >= 0) & (n_tile < own_tiles))(functools.partial(do, i, n_tile))
-
-    def prefetch(_: Tokens, matrices: list[Matrix], *out_refs: Ref) -> None:
-        for_own_weight(lambda i, n_tile: product.prefetch(matrices[i], 0, n_tile, tiling))
+    early = at_rest and tiling.consumers == tiling.splits == 1
 
     def kernel(tokens: Tokens, matrices: list[Matrix], *out_refs: Ref, scratch: Scratch) -> None:
         row = lax.axis_index("tile") * tiling.size
-
-        @for_own_weight
-        def _(i: int, n_tile: jax.Array) -> None:
-            task = Task(x=tokens, x_row=row, weight=matrices[i], expert=0, n_tile=n_tile, out=out_refs[i], out_row=row)
-            product.multiply(task, scratch, tiling, size=tiling.size, interpret=interpret)
+        for i, (matrix, out) in enumerate(zip(matrices, out_refs, strict=True)):
+            n_tile = lax.axis_index("n_tile") - sum(n_tiles[:i])
+            task = Task(x=tokens, x_row=row, weight=matrix, expert=0, n_tile=n_tile, out=out, out_row=row, early=early)
+            multiply = functools.partial(product.multiply, task, scratch, tiling, size=tiling.size, interpret=interpret)
+            pl.when((n_tile >= 0) & (n_tile < n_tiles[i]))(multiply)
 
     outs = product.launch(
         kernel,
@@ -86,7 +83,7 @@ def products(x: jax.Array, matrices: list[Matrix], tiling: Tiling, *, interpret:
         grid={"tile": tiles, "n_tile": sum(n_tiles)},
         out_type=[jax.ShapeDtypeStruct((len(x), matrix.rows), x.dtype) for matrix in matrices],
         interpret=interpret,
-        prefetch=prefetch if product.is_short(matrices, x.shape[1], tiling) else None,
+        waits_itself=early,
     )(tokens, matrices)
     return [out[:count] for out in outs]
 

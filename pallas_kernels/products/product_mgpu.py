@@ -4,9 +4,10 @@ The product is transposed, with the weights on the left. A tile can then be as n
 weights are widened in registers. Weights and tokens stream through `ring_mgpu`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import intrinsics, mosaic
+from pallas_kernels import cluster_mgpu, mosaic
 from pallas_kernels.cache import BF16, FP8
 from pallas_kernels.dispatch import needs
-from pallas_kernels.mosaic import WGMMA, Ref
+from pallas_kernels.mosaic import WGMMA, Layout, Ref
 from pallas_kernels.products import splits_mgpu
 from pallas_kernels.products import widen_mgpu as widen
 from pallas_kernels.products.packed import PATCH, can_pack
@@ -30,8 +31,6 @@ type Activation = Callable[[jax.Array, jax.Array], jax.Array]
 
 PRODUCER_REGISTERS = 40
 CONSUMER_REGISTERS = 232
-SHORT_COLUMNS = 2048
-BY_ROW = WGMMA.reduce(1)
 
 
 def unsupported(x: jax.Array, weights: Sequence[Weight]) -> str | None:
@@ -56,7 +55,7 @@ def launch(
 ) -> Callable[..., Any]:
     """A kernel that takes its refs and `scratch`, and calls `multiply`: once, or with two consumers for any tasks.
 
-    `overlap` holds `starts_early` and `prefetch`, for `mosaic.launch`.
+    `overlap` holds `starts_early` and `waits_itself`, for `mosaic.launch`.
     """
     ring, shared = (tiling.stages, tiling.consumers * tiling.slices), tiling.consumers > 1
     if weights[0].format:
@@ -68,13 +67,18 @@ def launch(
     scratch = Scratch(
         x=mosaic.operand((tiling.stages, tiling.size, tiling.depth * columns), dtype),
         weights=weights_smem,
-        out=mosaic.operand((tiling.consumers, tiling.staged, tiling.share, PATCH), BF16),
+        out=mosaic.operand((tiling.consumers, tiling.staged, tiling.size, PATCH), BF16) if tiling.splits == 1 else None,
         ready=plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
         free=plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=tiling.stages) if shared else None,
     )
     settings: dict[str, Any] = {"name": name, "grid": grid, "out_type": out_type, "interpret": interpret, **overlap}
     if tiling.splits > 1:
-        return splits_mgpu.launch(kernel, tiling, scratch=scratch, **settings)
+
+        def in_cluster(*refs: Ref, scratch: Scratch, cluster: Any) -> None:
+            kernel(*refs, scratch=scratch._replace(cluster=cluster))
+
+        settings |= {"splits": tiling.splits, "partial": splits_mgpu.partial(tiling)}
+        return cluster_mgpu.launch(in_cluster, scratch={"scratch": scratch}, **settings)
     if not shared:
         return mosaic.launch(kernel, scratch={"scratch": scratch}, **settings)
 
@@ -98,6 +102,7 @@ def multiply(
     """Do `task` for its first `size` tokens. With an `activation`, the weight's two halves give its two arguments."""
     weight = task.weight
     row_scales = None if weight.transposed else weight.row_scales
+    frame = _Frame(WGMMA, tokens=1) if tiling.splits == 1 else _Frame(splits_mgpu.layout(tiling, len(task.out)), 0)
 
     def patch_rows(repeat: jax.Array, consumer: Index) -> list[jax.Array]:
         own = (task.n_tile * tiling.repeats + repeat) * tiling.consumers + consumer
@@ -110,31 +115,33 @@ def multiply(
         rows = patch_rows(repeat, consumer)
         return [jnp.minimum(row, weight.rows // PATCH - 1) for row in rows] if weight.rows % tiling.rows else rows
 
-    def of_rows(ref: Ref, patch_row: jax.Array) -> jax.Array | None:
-        return None if ref is None else mosaic.load(ref.at[task.expert, pl.ds(patch_row * PATCH, PATCH)], BY_ROW)
+    def of_rows(ref: Ref, repeat: jax.Array, consumer: Index, frame: _Frame) -> list[jax.Array | None]:
+        """For each slice, its part of `ref`, which is `[E, out]` or None."""
+        rows, layout = rows_to_read(repeat, consumer), frame.layout.reduce(frame.tokens)
+        return [None if ref is None else mosaic.load(ref.at[task.expert, _patch(row)], layout) for row in rows]
 
     def consume(ring: OwnRing | SharedRing, consumer: Index) -> None:
+        store: Any = _store_directly if scratch.cluster else functools.partial(_store, smem=scratch.out.at[consumer])
+
         @pl.loop(0, tiling.repeats)
         def _(repeat: jax.Array) -> None:
             # The scales are asked for now, and waited for after the products.
-            units = [of_rows(weight.row_units, row) for row in rows_to_read(repeat, consumer)]
-            scales = [of_rows(row_scales, row) for row in rows_to_read(repeat, consumer)]
+            units, scales = (of_rows(ref, repeat, consumer, frame) for ref in (weight.row_units, row_scales))
 
-            def finish(sums: list[jax.Array], first_token: Index) -> None:
-                out_row = task.out_row + first_token
-                outs = [_scaled(task, out_row, *of_slice) for of_slice in zip(sums, units, scales, strict=True)]
+            def finish(sums: list[jax.Array], row: Index) -> None:
+                outs = [_scaled(task, row, frame, *of_slice) for of_slice in zip(sums, units, scales, strict=True)]
                 if task.halves is not None:
-                    _store(outs, patch_rows(repeat, consumer), task.halves, out_row, scratch.out.at[consumer])
-                outs = [activation(*outs)] if activation else outs
-                _store(outs, patch_rows(repeat, consumer), task.out, out_row, scratch.out.at[consumer])
+                    store(outs, patch_rows(repeat, consumer), task.halves, row)
+                store([activation(*outs)] if activation else outs, patch_rows(repeat, consumer), task.out, row)
 
-            sums = ring.sums(repeat, units, consumer)
-            if tiling.splits == 1:
-                finish(sums, 0)
+            if scratch.cluster:
+                sums = ring.sums(repeat, of_rows(weight.row_units, repeat, consumer, _Frame(WGMMA, 1)), consumer)
+                splits_mgpu.add_up(sums, scratch.cluster, tiling, task.out_row, len(task.out), finish)
             else:
-                splits_mgpu.add_up(sums, scratch.inbox, tiling, finish, interpret=interpret)
+                finish(ring.sums(repeat, units, consumer), task.out_row)
 
-        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
+        if not scratch.cluster:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     if tiling.consumers == 1:
         own = OwnRing(task, scratch, tiling, size, rows_to_read, interpret)
@@ -146,28 +153,35 @@ def multiply(
         consume(SharedRing(task, scratch, tiling, size, rows_to_read, interpret), lax.axis_index("warpgroup"))
 
 
-def prefetch(weight: Matrix, expert: Index, n_tile: jax.Array, tiling: Tiling) -> None:
-    """Ask L2 for the whole of an N tile of a quantized weight."""
-    rows = tiling.rows // PATCH
-    intrinsics.prefetch(weight.data.at[expert, pl.ds(n_tile * rows, rows)])
+class _Frame(NamedTuple):
+    """How a slice's sums lie in registers. They are `[64, tokens]`, unless splits have been added up."""
+
+    layout: Layout
+    tokens: int
+    """Which axis they are."""
 
 
-def is_short(weights: Sequence[Matrix], columns: int, tiling: Tiling) -> bool:
-    """Whether the CUDA blocks are over before their copies are up to speed, so that `prefetch` pays."""
-    plain = all(weight.format and not weight.transposed for weight in weights)
-    return plain and tiling.size <= 16 and tiling.splits == 1 and columns * tiling.repeats <= SHORT_COLUMNS
+def _patch(row: jax.Array) -> pl.Slice:
+    return pl.ds(row * PATCH, PATCH)
 
 
 def _scaled(
-    task: Task, out_row: Index, sums: jax.Array, row_units: jax.Array | None, row_scales: jax.Array | None
+    task: Task, row: Index, frame: _Frame, sums: jax.Array, row_units: jax.Array | None, row_scales: jax.Array | None
 ) -> jax.Array:
-    """A slice's results, from its sums `[64, tokens]`."""
+    """A slice's results, for the tokens from the result's `row` on."""
     unit: Any = widen.unit(task.weight.format) if task.weight.format else 1.0
+    layout, tokens = frame
     if row_units is not None:
-        token_scales = mosaic.load(task.x.scales.at[pl.ds(out_row, sums.shape[1])], WGMMA.reduce(0))
-        sums, unit = sums * mosaic.broadcast(token_scales, sums.shape, 1), row_units
+        token_scales = mosaic.load(task.x.scales.at[pl.ds(row, sums.shape[tokens])], layout.reduce(1 - tokens))
+        sums, unit = sums * mosaic.broadcast(token_scales, sums.shape, tokens, layout), row_units
     factor = unit if row_scales is None else row_scales * unit
-    return sums * (mosaic.broadcast(factor, sums.shape, 0) if jnp.ndim(factor) else factor)
+    return sums * (mosaic.broadcast(factor, sums.shape, 1 - tokens, layout) if jnp.ndim(factor) else factor)
+
+
+def _store_directly(outs: list[jax.Array], patch_rows: list[jax.Array], out_ref: Ref, row: Index) -> None:
+    """`[tokens, 64]` results, from registers."""
+    for out, patch_row in zip(outs, patch_rows, strict=False):
+        mosaic.store(out_ref.at[pl.ds(row, len(out)), _patch(patch_row)], out.astype(out_ref.dtype))
 
 
 def _store(outs: list[jax.Array], patch_rows: list[jax.Array], out_ref: Ref, row: Index, smem: Ref) -> None:
@@ -180,4 +194,4 @@ def _store(outs: list[jax.Array], patch_rows: list[jax.Array], out_ref: Ref, row
             ref.transpose((1, 0))[...] = out.astype(out_ref.dtype)
         plgpu.commit_smem()
         for (_, patch_row), ref in zip(batch, staged, strict=True):
-            plgpu.copy_smem_to_gmem(ref, out_ref.at[pl.ds(row, tokens), pl.ds(patch_row * PATCH, PATCH)])
+            plgpu.copy_smem_to_gmem(ref, out_ref.at[pl.ds(row, tokens), _patch(patch_row)])

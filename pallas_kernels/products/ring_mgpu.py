@@ -151,7 +151,7 @@ class _Ring:
         weight, expert, depth, slot = self.task.weight, self.task.expert, self.tiling.depth, step.slot
         repeat, column = self._place(step)
         rows = [row for consumer in range(self.tiling.consumers) for row in self.patch_rows(repeat, consumer)]
-        copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=self.scratch.ready.at[slot])
+        copy = functools.partial(mosaic.fetch, barrier=self.scratch.ready.at[slot], once=self.tiling.reads_once)
         if weight.transposed:
             return transposed_mgpu.fetch(weight, expert, rows, column, self.scratch.weights.at[slot], copy)
         for s, row in enumerate(rows):
@@ -183,19 +183,24 @@ class OwnRing(_Ring):
     """The one warpgroup refills each slot when it has used it."""
 
     def fill(self) -> None:
+        # Scattered tokens wait for their indices, and an early kernel's for the one before. Neither holds weights up.
+        tokens_wait = self.scattered or self.task.early
+
         @pl.loop(0, self.tiling.stages)
         def _(n: jax.Array) -> None:
             self._fetch_weights(Step(n, n))
-            if not self.scattered:
+            if not tokens_wait:
                 self._fetch_tokens(Step(n, n))
 
-        # Scattered tokens wait for their indices, which must not hold the weights up.
-        if self.scattered:
+        if self.task.early:
+            mosaic.wait_for_inputs(interpret=self.interpret)
+        if tokens_wait:
 
             @pl.loop(0, self.tiling.stages)
             def _(n: jax.Array) -> None:
                 self._fetch_tokens(Step(n, n))
-                rows_mgpu.close_group()
+                if self.scattered:
+                    rows_mgpu.close_group()
 
     def sums(self, repeat: jax.Array, units: RowUnits, consumer: Index) -> list[jax.Array]:
         """`[64, size]` for each slice."""

@@ -66,7 +66,8 @@ class Scratch(NamedTuple):
     ready: Ref
     free: Ref = None
     """Only where a warpgroup of its own brings the copies."""
-    inbox: Any = None
+    cluster: Any = None
+    """Only where the columns are split."""
     is_producer: bool | None = None
     """Set inside such a kernel, for that warpgroup."""
 
@@ -85,3 +86,5 @@ class Task(NamedTuple):
     """If given, these rows of `x` are the tokens, as `rows_mgpu.load_tokens` gives them."""
     halves: Ref = None
     """If given, the two arguments of the activation are written here too, side by side."""
+    early: bool = False
+    """If so, the kernel has not waited for its inputs yet. The ring does that, once it has asked for its weights."""

@@ -66,9 +66,9 @@ class Tiling:
         return PATCH * self.slices * self.consumers * self.repeats
 
     @property
-    def share(self) -> int:
-        """How many tokens a split adds up and stores, if any. They are whole tiles of a WGMMA's 8."""
-        return next(n for n in range(8, self.size + 1, 8) if self.size % n == 0 and n * self.splits >= self.size)
+    def reads_once(self) -> bool:
+        """Whether L2 need not keep the weights. Larger tiles come several to a weight."""
+        return self.size < LARGE_TILE
 
 
 class _Limits(NamedTuple):
@@ -226,9 +226,8 @@ def _stages_that_fit(tiling: Tiling, resident: int, operand_bytes: int) -> int:
     """In the shared memory of one of `resident` CUDA blocks, but at least two."""
     tokens_bytes = tiling.size * PATCH * 2
     stage_bytes = tiling.depth * (tiling.slices * operand_bytes + tokens_bytes)
-    results_bytes = tiling.staged * tokens_bytes
-    inbox_bytes = 0 if tiling.splits == 1 else tiling.splits * tiling.share * tiling.slices * PATCH * 4
-    free_bytes = _SHARED_MEMORY // resident - results_bytes - inbox_bytes - 3 * 1024  # for barriers and alignment
+    results_bytes = (tiling.staged if tiling.splits == 1 else 2 * tiling.slices) * tokens_bytes  # Splits' are float32.
+    free_bytes = _SHARED_MEMORY // resident - results_bytes - 3 * 1024  # for barriers and alignment
     return max(free_bytes // stage_bytes, 2)
 
 

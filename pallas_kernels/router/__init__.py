@@ -1,5 +1,6 @@
 """Which experts each token goes to."""
 
+import dataclasses
 import functools
 
 import jax
@@ -47,6 +48,7 @@ def choose_experts(
     if options.invariant and (missing := -len(weight) % WGMMA_ROWS):
         # No reference can stand in for the kernel, so it gets more experts, which no token chooses.
         weight, bias = jnp.pad(weight, ((0, missing), (0, 0))), jnp.pad(bias, (0, missing), constant_values=-jnp.inf)
+        options = dataclasses.replace(options, weights_at_rest=False)
     arguments = x, weight, bias, live, forced
     definition = functools.partial(reference.choose_experts, platform=options.platform)
     triton = triton_launch.router_unsupported(x, weight, k)
@@ -58,5 +60,10 @@ def choose_experts(
 
         kernel = functools.partial(choose_triton.choose_experts, platform=options.platform)
     else:
-        kernel = functools.partial(choose_mgpu.choose_experts, interpret=options.interpret, invariant=options.invariant)
+        kernel = functools.partial(
+            choose_mgpu.choose_experts,
+            interpret=options.interpret,
+            invariant=options.invariant,
+            at_rest=options.weights_at_rest,
+        )
     return differentiable(kernel, definition, backward.frozen(kernel), k=k, scale=scale)(*arguments)

@@ -30,7 +30,7 @@ def unsupported(x: jax.Array, weight: jax.Array, k: int) -> str | None:
     return needs(dtype=(x.dtype, (BF16,)), weight_dtype=(weight.dtype, (jnp.float32,))) or at_most(k=(k, 16))
 
 
-@functools.partial(jax.jit, static_argnames=("k", "scale", "interpret", "invariant"))
+@functools.partial(jax.jit, static_argnames=("k", "scale", "interpret", "invariant", "at_rest"))
 def choose_experts(
     x: jax.Array,
     weight: jax.Array,
@@ -42,9 +42,10 @@ def choose_experts(
     scale: float,
     interpret: bool,
     invariant: bool = False,
+    at_rest: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     if len(x) <= MOST_FOR_KERNEL or invariant:
-        parts = parts_mgpu.logits(x, weight, added_up=len(x) > MOST_IN_PARTS, interpret=interpret)
+        parts = parts_mgpu.logits(x, weight, added_up=len(x) > MOST_IN_PARTS, interpret=interpret, at_rest=at_rest)
     else:
         parts = logits_by_term(x, weight, "cpu" if interpret else "gpu")
     return _choose(parts, bias, live.astype(jnp.int32), forced, k=k, scale=scale, interpret=interpret)

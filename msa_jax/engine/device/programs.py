@@ -15,10 +15,12 @@ from msa_jax.engine.device.compile_worker import most_workers
 from msa_jax.engine.device.compiling import CompilerOptions
 from msa_jax.engine.device.executables import Function
 from msa_jax.engine.device.fallbacks import Fallbacks
-from msa_jax.engine.device.program_keys import Common
+from msa_jax.engine.device.own_code import source_digest
+from msa_jax.engine.device.program_keys import Common, written
 from msa_jax.engine.device.recipes import Recipe
 from msa_jax.engine.host.buckets import Bucket, Sizes
 from msa_jax.model import Transformer
+from msa_jax.model.offload import host_arrays
 from msa_jax.parallel.mesh import AXES, DATA, Mesh
 from msa_jax.speculative.drafter import Drafter
 
@@ -59,6 +61,11 @@ class Program(Common):
 
     def modules(self, weights: list[jax.Array]) -> tuple[Transformer, Drafter | None]:
         return nnx.merge(self.graph, self.tree.unflatten(weights))
+
+    def options_for_layers(self, weights: list[jax.Array]) -> pk.Options:
+        """The model's weights are arguments, which only offloading or a user's code could replace inside a step."""
+        is_own = source_digest() is not None and written(self) is not None
+        return dataclasses.replace(self.options, weights_at_rest=is_own and not host_arrays(weights))
 
 
 class Compiled:

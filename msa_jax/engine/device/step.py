@@ -107,7 +107,7 @@ def layers(
         forced = own_groups(from_table(table, config), config, model.collectives)
     if inputs.embeddings is not None:
         embeddings = jnp.where(inputs.embeddings.given[:, None], inputs.embeddings.vectors, model.embed(tokens))
-    options, deal = program.options, bucket.dealt
+    options, deal = program.options_for_layers(weights), bucket.dealt
     trace = model.trace(
         tokens, caches, spans, forced=forced, backend=options, embeddings=embeddings, trace_once=True, deal=deal
     )
