@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import io
 import json
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,7 @@ JOBS = {
     "8x1": f"{_JOB} --mesh 8x1 --clients 43 --chunk-size 342 --num-pages 3200 --seconds 15",
 }
 """A step's rows are whole tiles, with a prompt's and an answer's tokens in the job's own proportion."""
+JOBS["8x1 fp8"] = JOBS["8x1"] + " --activation-dtype float8_e4m3fn"
 
 # For an H200: the loads that other engines have published figures for.
 _LONG = "all-sparse --kv-dtype float8_e4m3fn --weights nvfp4 --context 131072 --prefill 0 --chunk-size 128 --profile"
@@ -66,10 +68,14 @@ def share(command: str) -> Callable[[], dict]:
 
 def with_splits(splits: int | None) -> Callable[[], dict]:
     """The decoding of "nvfp4 1x8", with one choice in the place of the dispatch table, or for None with the table."""
-    from pallas_kernels.attention import policy
+    from pallas_kernels import tuning
+    from pallas_kernels.options import H100
 
-    if splits:
-        mock.patch.object(policy, "rung", return_value=splits).start()
+    if splits:  # As a user's table, since a patch would count as a user's code, and so change more of the program.
+        os.environ["XDG_CONFIG_HOME"] = tempfile.mkdtemp()
+        table = {"format_version": tuning.FORMAT_VERSION, "devices": {H100.kind: {"8/1": [[0, splits]]}}}
+        tuning.table_path().parent.mkdir()
+        tuning.table_path().write_text(json.dumps(table))
     return share(f"{_NVFP4} --mesh 1x8 --num-pages 4400 --prefill 0 --chunk-size 128")
 
 

@@ -67,6 +67,8 @@ class Options:
     """Whether each row is summed in one order, whatever the other rows and their number. Only Mosaic's kernels can."""
     weights_at_rest: bool = False
     """A promise that no kernel of the program writes a weight, so each can be read while the kernel before runs."""
+    branches_on_device: bool = False
+    """A promise that the program is a CUDA graph, where a `lax.cond` does not make the host wait."""
 
     def __post_init__(self) -> None:
         if self.backend not in get_args(Backend):

@@ -129,4 +129,5 @@ def _attention(
         multiprocessors=options.multiprocessors,
         interpret=options.interpret,
         invariant=options.invariant,
+        may_branch=options.branches_on_device,
     )

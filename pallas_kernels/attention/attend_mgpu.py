@@ -28,7 +28,8 @@ def unsupported(q: jax.Array, cache: Cache) -> str | None:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("scale", "splits", "choice_cost", "multiprocessors", "interpret", "invariant")
+    jax.jit,
+    static_argnames=("scale", "splits", "choice_cost", "multiprocessors", "interpret", "invariant", "may_branch"),
 )
 def attention(
     q: jax.Array,
@@ -42,6 +43,7 @@ def attention(
     multiprocessors: int,
     interpret: bool,
     invariant: bool = False,
+    may_branch: bool = False,
 ) -> jax.Array:
     """`splits` and `choice_cost` are as `policy` gives them. A group is padded to 8 or 16 heads."""
     settings: dict[str, Any] = {"scale": scale, "multiprocessors": multiprocessors, "interpret": interpret}
@@ -58,7 +60,9 @@ def attention(
         if invariant:  # The flash kernel rounds in its own way, and a row's neighbours decide whether it goes there.
             none = jnp.zeros(blocks.shape[:2], bool)
             return sorted_mgpu.attend(q, cache, blocks, spans, skip=none, invariant=True, **settings)
-        return prefill_mgpu.sparse(q, cache, blocks, spans, choice_cost=choice_cost, decode_splits=splits, **settings)
+        return prefill_mgpu.sparse(
+            q, cache, blocks, spans, choice_cost=choice_cost, decode_splits=splits, may_branch=may_branch, **settings
+        )
 
     @jax.custom_vjp
     def attend(q: jax.Array, cache: Cache, blocks: jax.Array | None, spans: Spans) -> jax.Array:

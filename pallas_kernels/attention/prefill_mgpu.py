@@ -3,7 +3,7 @@
 In real text, neighbours choose nearly the same blocks, and the flash kernel walks their union with little waste. Where
 they do not, it is cheaper to take each choice by itself: sorted by page in a large step, and row by row in a smaller
 one. Which of the two holds is known only on the device, so both kernels are launched and each passes over the other's
-tiles. A `lax.cond` would make the host wait for its condition.
+tiles. Outside a CUDA graph, a `lax.cond` would make the host wait for its condition.
 """
 
 from typing import Any
@@ -35,6 +35,7 @@ def sparse(
     *,
     choice_cost: float | None,
     decode_splits: int,
+    may_branch: bool,
     scale: float,
     multiprocessors: int,
     interpret: bool,
@@ -61,7 +62,7 @@ def sparse(
     if decode_splits:
         others = decode_mgpu.sparse(q, cache, blocks, spans, skip=united, splits=decode_splits, **settings)
     else:
-        others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, **settings)
+        others = sorted_mgpu.attend(q, cache, blocks, spans, skip=united, may_branch=may_branch, **settings)
     unions = unions._replace(lengths=jnp.where(left_out, -1, unions.lengths))
     return flash_mgpu.attend(q, cache, spans, unions, flash_mgpu.Others(others, ~united), splits=splits, **settings)
 

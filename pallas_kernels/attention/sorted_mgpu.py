@@ -39,6 +39,7 @@ def attend(
     multiprocessors: int,
     interpret: bool,
     invariant: bool = False,
+    may_branch: bool = False,
 ) -> Softmax:
     """For `q` `[T * G, heads, DIM]`. Where `skip`, `[T, G]`, is set, the result is left unwritten.
 
@@ -48,18 +49,30 @@ def attend(
     request, position = live_rows(spans, rows, PAGE)
     run = _rows_in_a_run(position)
 
-    def one_pass(args: tuple[jax.Array, ...]) -> Softmax:
-        q, blocks, request, position, least_count = args
+    def plan(blocks: jax.Array, request: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
+        """The sorted keys and choices, and how many each row and group has."""
         used, keys, limits = locate(blocks, spans.page_table, request, position, cache.num_pages)
-        row, group = jnp.arange(len(q))[:, None, None], jnp.arange(groups)[:, None]
+        row, group = jnp.arange(len(blocks))[:, None, None], jnp.arange(groups)[:, None]
         rank = (used[..., None, :] & jnp.tri(top_k, k=-1, dtype=bool)).sum(axis=-1)
         keys += row // run * groups * cache.num_pages
-        keys, choices = sort(used, keys, (row * groups + group) * top_k + rank, limits)
+        return *sort(used, keys, (row * groups + group) * top_k + rank, limits), used.sum(axis=-1, dtype=jnp.int32)
+
+    def no_plan(blocks: jax.Array, *_: jax.Array) -> tuple[jax.Array, ...]:
+        zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
+        return zeros(blocks.size) + UNUSED, zeros(blocks.size), zeros(blocks.shape[:2])
+
+    def one_pass(args: tuple[jax.Array, ...]) -> Softmax:
+        q, blocks, request, position, least_count = args
+        if may_branch:  # In real text the flash kernel often takes every tile, and sorting would take half as long.
+            has_work = ((least_count == 0) & (position >= 0)[:, None]).any()
+            keys, choices, counts = lax.cond(has_work, plan, no_plan, blocks, request, position)
+        else:
+            keys, choices, counts = plan(blocks, request, position)
         out, log_sums, places = _attend(
             q.reshape(-1, heads, DIM), cache, keys, choices, top_k, scale, interpret, invariant
         )
         partials = Softmax(out.reshape(-1, heads, DIM), log_sums.reshape(-1, heads))
-        counts = least_count + used.sum(axis=-1, dtype=jnp.int32)
+        counts += least_count
         return merge(partials, counts.ravel(), places, multiprocessors=multiprocessors, interpret=interpret)
 
     blocks = jnp.where(skip[..., None], -1, blocks)

@@ -78,9 +78,7 @@ class Groups(NamedTuple):
         """
         tiles, rows = self.tiles, matrices[0].rows
         tiling = self._tiling(matrices, x.shape[1], gated=activation is not None)
-        # One token's experts were known to the first product, so the second need not wait to learn them.
-        shared_early = self.at_rest and tiling.consumers == 1
-        routed_early = shared_early and isinstance(self.routes, OneToken) and not gather
+        early = self.at_rest and tiling.consumers == 1
         grid_tiles, name = self._grid_tiles(tiling), f"msa_experts_{'in' if gather else 'out'}"
         if gather and tiling.consumers > 1 and rows >= DISPATCH_FROM:
             x, gather = dispatch(x, self.routes, tiles, interpret=self.interpret), False
@@ -92,7 +90,7 @@ class Groups(NamedTuple):
                 task = Task(
                     x, x_row, weight, expert, lax.axis_index("n_tile"), out, row, halves=kept[0] if kept else None
                 )
-                task = task._replace(early=shared_early if count is None else routed_early)
+                task = task._replace(early=early and (count is None or not gather))
                 if gather and count is not None and isinstance(routes, RouteMap):
                     task = task._replace(tokens=rows_mgpu.load_tokens(routes.token, row, count, size))
                 product.multiply(task, scratch, tiling, size=size, activation=activation, interpret=self.interpret)
@@ -103,10 +101,10 @@ class Groups(NamedTuple):
 
             @pl.when(tile >= tiles.shared)
             def _() -> None:
-                if routed_early:
-                    intrinsics.instruction("fence.acq_rel.gpu;")  # L1 may hold an earlier layer's.
-                elif shared_early:
+                if early and gather:
                     mosaic.wait_for_inputs(interpret=self.interpret)
+                elif early:  # The first product has read the routes, so they are finished. L1 may hold older ones.
+                    intrinsics.instruction("fence.acquire.gpu;")
                 expert, count = routes.tile(tile - tiles.shared, tiles)
                 for too_small, size in itertools.pairwise((0, *tiling.narrow, tiles.size)):
                     fits = (count > too_small) & (count <= size)
@@ -127,7 +125,7 @@ class Groups(NamedTuple):
             grid={"tile": grid_tiles, "n_tile": rows // tiling.rows},
             out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), x.dtype) for width in widths],
             interpret=self.interpret,
-            waits_itself=shared_early,
+            waits_itself=early,
         )(Tokens(x) if matrices[0].row_units is None else self._in_fp8(x, gather), matrices, self.routes)
 
     def combine(self, rows: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:

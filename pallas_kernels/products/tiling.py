@@ -27,6 +27,8 @@ _TILE_OVERHEAD = 32
 """What a tile costs beyond its tokens, counted in tokens."""
 _SHARED_MEMORY = 227 * 1024
 _MOST_STAGES = 6
+_MOST_GATED = 4
+"""Splits of a gated product, and stages of each. That leaves shared memory for the next product to start early in."""
 _FEW_OPERANDS = 16
 """A CUDA block with fewer in a row is over before its copies are up to speed, so it takes more rows."""
 _SHORTEST_SPLIT = 12
@@ -181,7 +183,7 @@ def choose(
     else:
         slices, most_depth = 1, limits.depth
 
-    splits = splits or _splits(size, operands, all_slices // slices, multiprocessors)
+    splits = splits or min(_splits(size, operands, all_slices // slices, multiprocessors), _MOST_GATED if gated else 8)
     operands, blocks = operands // splits, all_slices // slices * splits
     repeats = 1
     if operands < _FEW_OPERANDS and splits == 1:
@@ -199,9 +201,8 @@ def choose(
     most_resident = limits.short_resident if operands < _SHORTEST_SPLIT else limits.resident
     resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
     steps = operands // tiling.depth * repeats
-    return dataclasses.replace(
-        tiling, stages=min(_stages_that_fit(tiling, resident, shape.operand_bytes), steps, _MOST_STAGES)
-    )
+    most_stages = min(steps, _MOST_GATED if gated and splits > 1 else _MOST_STAGES)
+    return dataclasses.replace(tiling, stages=min(_stages_that_fit(tiling, resident, shape.operand_bytes), most_stages))
 
 
 def _limits(size: int) -> _Limits:

@@ -57,7 +57,8 @@ def test_the_charges_know_where_xla_turns_to_nccl(shape, most_rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("shape", "rows"), [((8, 1), 384), ((2, 4), 8320)])
-def test_a_large_step_gathers_once_a_layer(shape, rows):
+def test_a_large_step_gathers_once_a_layer_and_the_host_takes_no_branch(shape, rows):
     launches = compiled(shape, Bucket(rows - 16, 16, rows, greedy=True))
+    assert not re.search(r"^\d+: kConditional", launches, re.MULTILINE)
     # With `model` ranks there are also six norms' rows, two routers' choices and the tokens.
     assert len(re.findall(r"\d+: kAllGather", launches)) == 2 + 9 * (shape[1] > 1)

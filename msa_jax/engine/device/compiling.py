@@ -25,6 +25,8 @@ _STEP_OPTIONS = GPU_COMPILER_OPTIONS | {
     "xla_gpu_enable_dynamic_slice_fusion": False,
     # Joining two products of one input would copy their weights, and then their results, in every step.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # A graph cannot hold CUB's sort, so the host would have to take a branch around it. Nor can a worker compile it.
+    "xla_gpu_enable_cub_radix_sort": False,
 }
 
 

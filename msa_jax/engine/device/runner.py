@@ -113,6 +113,7 @@ class Runner:
         self.state: Any = None
         self._rules: SeatRules | None = None
         self._buffers: dict[tuple[str, Bucket], Any] = {}
+        self._sent: dict[tuple[str, Bucket], Sequence[np.ndarray]] = {}
         self.calls = collections.Counter[Bucket]()
         """How often each bucket was launched."""
         self.restore()
@@ -285,11 +286,14 @@ class Runner:
         self._send("tapes", plan.bucket, [pack_tapes(own, *shape) for own in plan.by_rank])
 
     def _send(self, name: str, bucket: Bucket, shares: Sequence[np.ndarray]) -> None:
-        """Copy each rank's array into the buffer that the bucket's programs read it from."""
+        """Copy each rank's array into the buffer that the bucket's programs read it from, unless it is there."""
         if (key := (name, _rung(bucket))) not in self._buffers:
             self._buffers[key] = jax.device_put(self._by_rank(shares), self._sharding(BY_RANK))
+        elif all(map(np.array_equal, shares, self._sent[key])):
+            return
         overwrite = self._compiled(_overwrite, (), (BY_RANK, BY_RANK), BY_RANK, donate=(0,))
         self._buffers[key] = overwrite(self._buffers[key], self._by_rank(shares))
+        self._sent[key] = shares
 
     def _input(self, name: str, bucket: Bucket, blank: Callable[[], np.ndarray]) -> jax.Array:
         """What was last sent under this name."""

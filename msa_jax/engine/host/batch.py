@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     seat: Any
     """[B], as are the next ten."""
     start: Any
+    """0 where the seat knows it and no tape needs it, so that one step of decoding is packed as the last was."""
     count: Any
     """0 in padding."""
     from_prompt: Any
@@ -73,7 +74,7 @@ def pack(spans: Sequence[Span], bucket: Bucket, sizes: Sizes, num_pages: int) ->
         return packed
     requests, live = [span.request for span in spans], slice(len(spans))
     batch.seat[live] = [request.seat for request in requests]
-    batch.start[live] = [span.start for span in spans]
+    batch.start[live] = [span.start if span.from_prompt or span.forced else 0 for span in spans]
     batch.count[live] = [span.count for span in spans]
     batch.from_prompt[live] = [span.from_prompt for span in spans]
     batch.sealed[live] = [span.sealed for span in spans]

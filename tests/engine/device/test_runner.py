@@ -19,6 +19,7 @@ from msa_jax.engine.device.executables import Build
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.engine.host.plan import Needs
 from msa_jax.parallel.mesh import planned_mesh
+from msa_jax.weights.offload import to_host
 from msa_jax.weights.parameters import abstract_model
 from tests.helpers.engines import assert_all_returned, assert_greedy, fewer_programs, prompt, small_llm, small_model
 from tests.helpers.paged import filled
@@ -88,6 +89,26 @@ def test_no_buffer_of_a_call_moves():
         llm.generate([prompt(9, seed)], SamplingParams(max_tokens=9))
         addresses.append([x.unsafe_buffer_pointer() for x in jax.tree.leaves((runner.state, runner._buffers))])
     assert addresses[0] == addresses[1]
+
+
+def test_a_step_that_is_packed_as_the_last_is_not_sent_again():
+    llm, sent = small_llm(), []
+    llm.generate([prompt(9)], params := SamplingParams(6, structured_outputs={"regex": "[a-z]{99}"}))
+    runner = llm.engine.runner
+    by_rank = runner._by_rank
+    with mock.patch.object(runner, "_by_rank", lambda shares: sent.append(shares[0].dtype) or by_rank(shares)):
+        (again,) = llm.generate([prompt(9, 1)], params)
+    assert len(again.token_ids) == 6 and 1 <= sent.count(np.int32) <= 2
+
+
+def test_weights_are_at_rest_unless_a_users_code_or_offloading_could_replace_them():
+    def at_rest(model, place=lambda weight: weight):
+        runner = small_llm(model).engine.runner
+        return runner._functions.program.options_for_layers([*map(place, runner.weights)]).weights_at_rest
+
+    assert at_rest(small_model())
+    assert not at_rest(small_model(), to_host)
+    assert not at_rest(small_model().reconfigured(selector=lambda seen: seen.index_k.max(axis=1) @ seen.index_q))
 
 
 def test_xla_knows_the_gpu_options_and_the_user_can_keep_collectives_out_of_graphs(monkeypatch):

@@ -160,6 +160,16 @@ def test_prefill_with_shared_and_scattered_tiles(backend, shape, beside, monkeyp
     assert_rows_match(attend(batch, blocks, backend), batch.attention(np.where(missing, -1, blocks)))
 
 
+@pytest.mark.parametrize("sorting_cost", [pytest.param(100, id="none"), pytest.param(0.01, id="all")])
+def test_a_branch_skips_the_sort_only_if_no_tile_is_left_to_it(backend, sorting_cost, monkeypatch):
+    if backend not in ("interpret", "mosaic"):
+        pytest.skip("this is Mosaic's own kernel")
+    monkeypatch.setattr(policy, "sorting_cost", lambda *_: sorting_cost)
+    batch = make_batch([3], [300], rows=40, max_q_len=40)
+    blocks, options = batch.selection(), dataclasses.replace(pk.Options.of(backend), branches_on_device=True)
+    assert_rows_match(attend(batch, blocks, options), batch.attention(blocks))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("splits", "kv_dtype"), [(3, FP8), (5, BF16), (12, FP8), (16, BF16)])
 def test_any_splits_of_a_table_make_a_cluster(splits, kv_dtype):
