@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.cache import BF16
 from pallas_kernels.dispatch import needs
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref
@@ -41,6 +41,7 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool, 
     Grid: runs of 64 of the weight's rows, tiles of tokens, parts. A router's weight is only 3 MB, so the time is that
     of one trip to memory, if enough CUDA blocks each ask for all of theirs at once. Many tokens or rows fill the GPU
     anyway. With `added_up`, one CUDA block takes the parts from the first to the last, and writes only their sum.
+    Otherwise a weight that is `at_rest` comes to shared memory while the kernel before still runs.
     """
     size, rows = min(pl.align_to(len(x), 8), 64), len(weight)
     tiles, parts = pl.cdiv(len(x), size), x.shape[1] // COLUMNS
@@ -55,13 +56,16 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool, 
 
         def product(part: jax.Array) -> jax.Array:
             columns = pl.ds(part * COLUMNS, COLUMNS)
-            mosaic.fetch(weight_ref.at[own, columns], weight_smem, ready.at[0], once=tiles == 1)
             if early:
+                mosaic.fetch(weight_ref.at[own, columns], weight_smem, ready.at[1], once=tiles == 1)
                 mosaic.wait_for_inputs(interpret=interpret)
-            plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem, ready.at[1])
+            plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem, ready.at[0])
+            if early:
+                plgpu.barrier_wait(ready.at[1])
+                weights = terms(plgpu.load(weight_smem, layout=WGMMA))
+            else:
+                weights = terms(mosaic.load(weight_ref.at[own, columns], WGMMA))
             plgpu.barrier_wait(ready.at[0])
-            weights = terms(plgpu.load(weight_smem, layout=WGMMA))
-            plgpu.barrier_wait(ready.at[1])
 
             def multiply(accumulator: Ref) -> jax.Array:
                 for term in weights:
@@ -71,7 +75,7 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool, 
             return pl.run_scoped(multiply, plgpu.ACC((WGMMA_ROWS, size), jnp.float32))
 
         def add(part: jax.Array, total: jax.Array) -> jax.Array:
-            plgpu.commit_smem()  # all are done with the part before
+            intrinsics.sync_warps()  # all are done with the tokens of the part before
             return total + product(part)
 
         first = lax.axis_index("part")
@@ -86,8 +90,8 @@ def logits(x: jax.Array, weight: jax.Array, *, added_up: bool, interpret: bool, 
         out_type=jax.ShapeDtypeStruct((tiles * size, written, runs * WGMMA_ROWS), jnp.float32),
         scratch={
             "x_smem": mosaic.operand((size, COLUMNS), x.dtype),
-            "weight_smem": mosaic.operand((WGMMA_ROWS, COLUMNS), weight.dtype),
-            "ready": plgpu.Barrier(num_barriers=2),
+            "weight_smem": mosaic.operand((WGMMA_ROWS, COLUMNS), weight.dtype) if early else None,
+            "ready": plgpu.Barrier(num_barriers=1 + early),
         },
         waits_itself=early,
         interpret=interpret,

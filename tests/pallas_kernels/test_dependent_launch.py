@@ -67,7 +67,7 @@ def test_only_weights_at_rest_are_copied_before_the_wait():
 
 
 @pytest.mark.parametrize("backend", ["interpret", pytest.param("mosaic", marks=pytest.mark.gpu)])
-def test_products_that_ask_for_their_weights_first(backend):
+def test_kernels_that_ask_for_their_weights_first(backend):
     if backend == "interpret" and jax.default_backend() != "cpu":
         pytest.skip("the interpreter runs these kernels on a CPU")
     rng = np.random.default_rng(0)
@@ -77,6 +77,9 @@ def test_products_that_ask_for_their_weights_first(backend):
     gate_up, down, *shared = map(pk.pack, weights)
     rows = jnp.asarray(x, BF16)
     assert relative_error(pk.linear(rows, shared[0], backend=at_rest(backend)), x @ values[2].T) < 5e-3
+    router = rng.normal(size=(64, 128)).astype(np.float32) / 8
+    chosen, _ = choose_experts(rows, router, jnp.zeros(64), jnp.ones(1, bool), k=3, scale=1.0, backend=at_rest(backend))
+    assert chosen[0].tolist() == np.argsort(-(x @ router.T)[0])[:3].tolist()
     choices = np.array([[1, 5]]), np.ones((1, 2), np.float32)
     experts = functools.partial(pk.expert_mlp, rows, *choices, gate_up, down, np.ones(1, bool), shared=tuple(shared))
     assert relative_error(experts(backend=at_rest(backend)), np.float64(experts(backend="reference"))) < 1e-2
