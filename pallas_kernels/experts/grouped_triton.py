@@ -120,15 +120,16 @@ def msa_experts(
         multiply(
             x_rows, shared_ptr, shared_scales_ptr, only, n_tile, split, out_ptr + row * WIDTH, row < tokens, SHARED
         )
-    else:
-        tile -= shared_tiles
-        expert, count = tl.load(expert_ptr + tile), tl.where(tile < tl.load(used_ptr), tl.load(load_ptr + tile), 0)
-        for i in tl.static_range(1, len(SIZES)):
-            if SIZES[i - 1] < count and count <= SIZES[i]:
-                _routed_tile(
-                    x_ptr, routed_ptr, routed_scales_ptr, token_ptr, out_ptr, expert, first_row, count, n_tile, split,
-                    WIDTH, SIZES[i], ROUTED,
-                )  # fmt: skip
+    # As an `else`, this would get shared memory of its own from Triton 3.9, and the two would not fit together.
+    routed = tl.maximum(tile - shared_tiles, 0)
+    expert, count = tl.load(expert_ptr + routed), tl.load(load_ptr + routed)
+    count = tl.where((tile >= shared_tiles) & (routed < tl.load(used_ptr)), count, 0)
+    for i in tl.static_range(1, len(SIZES)):
+        if SIZES[i - 1] < count and count <= SIZES[i]:
+            _routed_tile(
+                x_ptr, routed_ptr, routed_scales_ptr, token_ptr, out_ptr, expert, first_row, count, n_tile, split,
+                WIDTH, SIZES[i], ROUTED,
+            )  # fmt: skip
 
 
 @triton.jit

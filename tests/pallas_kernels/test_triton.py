@@ -127,6 +127,18 @@ def test_a_whole_layer_compiles_and_fits_the_card(compiled_for, arch, step):
     assert max(kernel.metadata.tmem_size for kernel in kernels) <= TENSOR_MEMORY_COLUMNS
 
 
+def test_the_shared_expert_and_the_routed_ones_use_the_same_shared_memory(compiled_for):
+    kernels, x, options = compiled_for(90), jnp.zeros((1, 2048), BF16), on_gpu((9, 0))
+    routed, shared = ([m3_layer.weight("bf16", *n, *s) for s in [(768, 2048), (2048, 384)]] for n in [(8,), ()])
+
+    def experts(routed, shared):
+        choices = jnp.zeros((1, 2), jnp.int32), jnp.ones((1, 2))
+        return pk.expert_mlp(x, *choices, *routed, jnp.ones(1, bool), shared=tuple(shared), backend=options)
+
+    jax.eval_shape(experts, routed, shared)
+    assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * CARDS[90][1]
+
+
 def test_on_hopper_no_product_is_in_flight_while_weights_are_widened(compiled_for):
     """It would read registers that have been written over, which spoils a few rows of some calls."""
     kernels, x = compiled_for(90), jnp.zeros((64, 1024), BF16)
