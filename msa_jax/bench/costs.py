@@ -22,7 +22,7 @@ from msa_jax.weights.parameters import abstract_model, specs
 
 ITEMSIZE = 2
 """Activations are in BF16."""
-_LAYER_SECONDS = 35e-6
+_LAYER_SECONDS = 28e-6
 """A layer's launches take this long whatever they do."""
 _DATA_SECONDS, _PROMPT_SECONDS = 20e-6, 60e-6
 """A layer's further ones with several `data` ranks, and with a prompt."""

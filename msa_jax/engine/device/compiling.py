@@ -20,6 +20,8 @@ _STEP_OPTIONS = GPU_COMPILER_OPTIONS | {
     "xla_disable_hlo_passes": "rematerialization",
     # What is left to XLA's own kernels is small, and trying variants of each would take some ten seconds a bucket.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # A worker cannot time cuBLAS's algorithms, and one that is picked by the clock may round in its own way.
+    "xla_gpu_autotune_level": 0,
     # The page table is a slice of the call's input. XLA would fuse that slice with each kernel that reads it, and
     # launch those outside the graph.
     "xla_gpu_enable_dynamic_slice_fusion": False,

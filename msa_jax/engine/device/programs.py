@@ -47,7 +47,7 @@ class Compiler:
 
 @dataclasses.dataclass(frozen=True)
 class Program(Common):
-    """With a bucket and the arrays' shapes, all that decides a compiled step. Tracing one reads nothing else.
+    """With a bucket and the arrays' shapes, all that decides a compiled step. Tracing one reads no other setting.
 
     The weights travel as a flat list, which costs far less to pass than a module.
     """
