@@ -47,7 +47,7 @@ def launch(
     """A kernel whose `body` takes the inputs' refs, the outputs' refs, and `scratch` by name.
 
     The grid's last axis varies fastest, unless another is too long for its place. With a `cluster`, each point of the
-    grid is that many CUDA blocks, which run at the same time and can write to each other's shared memory.
+    grid is that many CUDA blocks, which run at the same time and can read each other's shared memory.
 
     A kernel `starts_early`: while the one before it runs, its CUDA blocks take their places and wait for its end.
     That hides most of a launch, and CUDA calls it programmatic dependent launch. A body that `waits_itself` can first

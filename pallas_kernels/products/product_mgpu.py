@@ -51,12 +51,9 @@ def launch(
     grid: dict[str, int],
     out_type: list,
     interpret: bool,
-    **overlap: Any,
+    waits_itself: bool,
 ) -> Callable[..., Any]:
-    """A kernel that takes its refs and `scratch`, and calls `multiply`: once, or with two consumers for any tasks.
-
-    `overlap` holds `starts_early` and `waits_itself`, for `mosaic.launch`.
-    """
+    """A kernel that takes its refs and `scratch`, and calls `multiply`: once, or with two consumers for any tasks."""
     ring, shared = (tiling.stages, tiling.consumers * tiling.slices), tiling.consumers > 1
     if weights[0].format:
         weights_smem = plgpu.SMEM((*ring, tiling.depth * operand_bytes(weights) // 4), jnp.uint32)
@@ -71,7 +68,8 @@ def launch(
         ready=plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
         free=plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=tiling.stages) if shared else None,
     )
-    settings: dict[str, Any] = {"name": name, "grid": grid, "out_type": out_type, "interpret": interpret, **overlap}
+    settings: dict[str, Any] = {"name": name, "grid": grid, "out_type": out_type, "interpret": interpret}
+    settings["waits_itself"] = waits_itself
     if tiling.splits > 1:
 
         def in_cluster(*refs: Ref, scratch: Scratch, cluster: Any) -> None:
@@ -102,7 +100,7 @@ def multiply(
     """Do `task` for its first `size` tokens. With an `activation`, the weight's two halves give its two arguments."""
     weight = task.weight
     row_scales = None if weight.transposed else weight.row_scales
-    frame = _Frame(WGMMA, tokens=1) if tiling.splits == 1 else _Frame(splits_mgpu.layout(tiling, len(task.out)), 0)
+    frame = _WGMMA_FRAME if tiling.splits == 1 else _Frame(splits_mgpu.layout(tiling, len(task.out)), tokens=0)
 
     def patch_rows(repeat: jax.Array, consumer: Index) -> list[jax.Array]:
         own = (task.n_tile * tiling.repeats + repeat) * tiling.consumers + consumer
@@ -135,7 +133,7 @@ def multiply(
                 store([activation(*outs)] if activation else outs, patch_rows(repeat, consumer), task.out, row)
 
             if scratch.cluster:
-                sums = ring.sums(repeat, of_rows(weight.row_units, repeat, consumer, _Frame(WGMMA, 1)), consumer)
+                sums = ring.sums(repeat, of_rows(weight.row_units, repeat, consumer, _WGMMA_FRAME), consumer)
                 splits_mgpu.add_up(sums, scratch.cluster, tiling, task.out_row, len(task.out), finish)
             else:
                 finish(ring.sums(repeat, units, consumer), task.out_row)
@@ -159,6 +157,9 @@ class _Frame(NamedTuple):
     layout: Layout
     tokens: int
     """Which axis they are."""
+
+
+_WGMMA_FRAME = _Frame(WGMMA, tokens=1)
 
 
 def _patch(row: jax.Array) -> pl.Slice:

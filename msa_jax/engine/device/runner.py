@@ -43,6 +43,8 @@ _small_program = functools.cache(Compiler.jit)
 """For those that hold nothing of a model."""
 
 _ID = operator.attrgetter("id")
+_MOST_COMPARED_BYTES = 2**20
+"""A larger input is sent in any case, since comparing it with the last would cost more than a launch."""
 
 type Launch = functools.partial[Any]
 """A jitted function with its arguments, to run or to compile."""
@@ -289,11 +291,11 @@ class Runner:
         """Copy each rank's array into the buffer that the bucket's programs read it from, unless it is there."""
         if (key := (name, _rung(bucket))) not in self._buffers:
             self._buffers[key] = jax.device_put(self._by_rank(shares), self._sharding(BY_RANK))
-        elif all(map(np.array_equal, shares, self._sent[key])):
+        elif self._sent.get(key) and all(map(np.array_equal, shares, self._sent[key])):
             return
         overwrite = self._compiled(_overwrite, (), (BY_RANK, BY_RANK), BY_RANK, donate=(0,))
         self._buffers[key] = overwrite(self._buffers[key], self._by_rank(shares))
-        self._sent[key] = shares
+        self._sent[key] = shares if shares[0].nbytes <= _MOST_COMPARED_BYTES else ()
 
     def _input(self, name: str, bucket: Bucket, blank: Callable[[], np.ndarray]) -> jax.Array:
         """What was last sent under this name."""
