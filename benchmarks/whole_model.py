@@ -68,14 +68,13 @@ def share(command: str) -> Callable[[], dict]:
 
 def with_splits(splits: int | None) -> Callable[[], dict]:
     """The decoding of "nvfp4 1x8", with one choice in the place of the dispatch table, or for None with the table."""
-    from pallas_kernels import tuning
-    from pallas_kernels.options import H100
+    from msa_jax.engine.host.memory_share import claim_memory
+    from pallas_kernels.attention import sweep
 
     if splits:  # As a user's table, since a patch would count as a user's code, and so change more of the program.
         os.environ["XDG_CONFIG_HOME"] = tempfile.mkdtemp()
-        table = {"format_version": tuning.FORMAT_VERSION, "devices": {H100.kind: {"8/1": [[0, splits]]}}}
-        tuning.table_path().parent.mkdir()
-        tuning.table_path().write_text(json.dumps(table))
+        claim_memory()  # Saving asks JAX for the device.
+        sweep.save({"8/1": ((0, splits),)}, times={})
     return share(f"{_NVFP4} --mesh 1x8 --num-pages 4400 --prefill 0 --chunk-size 128")
 
 

@@ -27,6 +27,10 @@ class Cluster[Partial]:
     _meet: Callable[[], None]
     """Waits for the whole cluster, and for what it has written to its partial results."""
 
+    @property
+    def splits(self) -> int:
+        return len(self._all)
+
     @contextlib.contextmanager
     def partials(self) -> Iterator[list[Partial]]:
         """Once `own` is written: every split's, in order. All CUDA blocks must come here, if only to read nothing."""

@@ -118,10 +118,10 @@ def in_place[T](kernel: Callable[..., Any], *inputs: Any, written: T) -> tuple[A
     return run(inputs, written)
 
 
-def operand(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
-    """Shared memory in the swizzled tiles that WGMMA reads: 8 rows of `swizzle` bytes."""
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the swizzled tiles that WGMMA reads: 8 rows of 128 bytes."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
 def in_whole_tiles(x: jax.Array) -> jax.Array:

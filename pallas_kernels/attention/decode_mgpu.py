@@ -78,7 +78,7 @@ def sparse(
         result = Softmax(*(ref.at[row * groups + group] for ref in outputs))
         stream_mgpu.store(cluster.own if cluster else result, partial)
         if cluster:
-            merge_in_cluster(cluster, result, splits)
+            merge_in_cluster(cluster, result)
 
     selection = _Selection(blocks, *live_rows(spans, rows, PAGE), None if skip is None else skip.astype(jnp.int32))
     results = stream_mgpu.results(len(q), q.shape[1], cache)

@@ -117,10 +117,10 @@ def merge(
     return mosaic.in_place(launch, partials, counts, places, written=into)[1]
 
 
-def merge_in_cluster(cluster: Cluster[Softmax], result: Softmax, splits: int) -> None:
+def merge_in_cluster(cluster: Cluster[Softmax], result: Softmax) -> None:
     """Inside a kernel: merge this CUDA block's share of the heads. A partial result is `[heads, channels]`."""
     heads, channels = cluster.own.out.shape
-    share = max(pl.next_power_of_2(pl.cdiv(heads, splits)), 2)
+    share = max(pl.next_power_of_2(pl.cdiv(heads, cluster.splits)), 2)
     layout = mosaic.row_layout(share, vector=2 if share < 8 else 4)
     first = lax.axis_index("split") * share
     with cluster.partials() as partials:

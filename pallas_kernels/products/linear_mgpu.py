@@ -65,6 +65,7 @@ def products(
     if matrices[0].row_units is not None:
         tokens = Tokens(*fp8_mgpu.tokens_in_fp8(x, room=tiles * tiling.size, interpret=interpret))
 
+    # The projections, which are split, measured no faster with their weights fetched early.
     early = at_rest and tiling.consumers == tiling.splits == 1
 
     def kernel(tokens: Tokens, matrices: list[Matrix], *out_refs: Ref, scratch: Scratch) -> None:

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from jax.extend.core import jaxprs_in_params
 
 from msa_jax import ModelConfig, Transformer, load_model
 from msa_jax.model import vocabulary
@@ -11,6 +10,7 @@ from msa_jax.model.sequences import call_jitted
 from pallas_kernels.options import H100, Options
 from tests.helpers.checkpoints import load_torch, random_tokens, write_m3
 from tests.helpers.engines import small_model
+from tests.helpers.jaxprs import equations
 from tests.helpers.overrides import override
 
 
@@ -84,12 +84,5 @@ def test_a_gradient_on_hopper_runs_a_layer_again_but_not_its_selection():
 
     traced = jax.jit(jax.grad(total)).trace(model, np.zeros((1, 4096), np.int32), np.array([4096]))
     assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    kernels = list(names(traced.jaxpr.jaxpr))
+    kernels = [equation.params.get("name") for equation in equations(traced.jaxpr.jaxpr)]
     assert [kernels.count(f"msa_{name}") for name in ("front", "block_scores", "attention_backward")] == [2, 1, 1]
-
-
-def names(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation.params.get("name")
-        for inner in jaxprs_in_params(equation.params):
-            yield from names(inner)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 import pallas_kernels as pk
 from msa_jax.engine.device.compiling import GPU_COMPILER_OPTIONS
@@ -22,19 +21,13 @@ from pallas_kernels.products import linears
 from pallas_kernels.products.quantized import abstract_weight
 from pallas_kernels.router import choose_experts
 from tests.helpers import m3_layer
+from tests.helpers.jaxprs import equations
 from tests.helpers.paged import BF16, FP8, relative_error, rounded
 from tests.helpers.random_weights import random_weight
 
 
 def at_rest(options):
     return dataclasses.replace(Options.of(options), weights_at_rest=True)
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def copied_before_the_wait(function, *shapes):
