@@ -8,18 +8,22 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import pallas_kernels as pk
 from benchmarks.smollm2 import MODEL
 from msa_jax import load_model
-from msa_jax.model.activations import with_activation_dtype
+from msa_jax.model.linear import Linear
 from msa_jax.weights import load_tokenizer
+from msa_jax.weights.folding import fold_weights
 from msa_jax.weights.parameters import fill, parameters, specs
 from pallas_kernels.cache import FP8, FP8_MAX
+from pallas_kernels.products.folded import COLUMNS
 
 SEQUENCES, LENGTH = 4, 512
 FULL_WIDTH_TOKENS = 2560
@@ -31,6 +35,16 @@ def differences(logits: jax.Array, changed: jax.Array) -> dict[str, float]:
     p, q = jax.nn.log_softmax(logits), jax.nn.log_softmax(changed)
     divergence, agreement = (jnp.exp(p) * (p - q)).sum(axis=-1), p.argmax(axis=-1) == q.argmax(axis=-1)
     return {"kl": round(float(divergence.mean()), 5), "top_token": round(float(agreement.mean()), 4)}
+
+
+def padded(x: jax.Array) -> jax.Array:
+    """SmolLM2 is 576 wide, and a product in FP8 needs a multiple of 128."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % COLUMNS)])
+
+
+class PaddedLinear(Linear):
+    def __call__(self, x: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+        return super().__call__(padded(x), *arguments, **options)
 
 
 def in_mxfp8(weight: jax.Array) -> pk.Quantized:
@@ -45,8 +59,8 @@ def on_random_tokens(folder: Path, count: int, backend: pk.Backend) -> list[dict
     model = load_model(folder, "bfloat16", "float8_e4m3fn")
     tokens, lengths = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, count)), np.array([count])
     logits, choices = model.capture(tokens, lengths, backend=backend)
-    in_fp8 = with_activation_dtype(pk.Options.of(backend), "float8_e4m3fn")
-    return [differences(logits, model(tokens, lengths, forced=x, backend=in_fp8)) for x in (None, choices)]
+    fold_weights(model)
+    return [differences(logits, model(tokens, lengths, forced=x, backend=backend)) for x in (None, choices)]
 
 
 def full_width() -> None:
@@ -72,10 +86,13 @@ def main() -> None:
     model = load_model(MODEL, "float32")
     plain = model(tokens, lengths)
     quantizable = {name for name, spec in specs(model).items() if spec.quantizable}
-    fill(model, {name: in_mxfp8(x) if name in quantizable else x for name, x in parameters(model).items()})
+    fill(model, {name: in_mxfp8(padded(x)) if name in quantizable else x for name, x in parameters(model).items()})
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Linear) and isinstance(module.weight.get_value(), pk.Quantized):
+            module.__class__ = PaddedLinear
     quantized = model(tokens, lengths)
     print(json.dumps({"change": "weights to MXFP8", **differences(plain, quantized)}))
-    in_fp8 = model(tokens, lengths, backend=with_activation_dtype(pk.Options.of("auto"), "float8_e4m3fn"))
+    in_fp8 = fold_weights(model)(tokens, lengths)
     print(json.dumps({"change": "then activations to FP8", **differences(quantized, in_fp8)}))
 
 

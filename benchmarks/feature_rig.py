@@ -112,14 +112,19 @@ class Times(NamedTuple):
 def timed(llm: LLM, run: Callable[[], Any]) -> Times:
     """A `run` that returns a float has timed itself, in seconds."""
     scheduler, calls = llm.engine.scheduler, list[tuple[int, int, float, float]]()
+    busy_so_far = [0.0]
+
+    def plan(real: Any = scheduler.plan) -> Any:
+        busy_so_far[0] = time.thread_time()  # Under a grammar, `update` runs on another thread.
+        return real()
 
     def update(plan: Plan, results: Any, real: Any = scheduler.update) -> Any:
         decoding = 0 if plan.bucket.chunk else sum(int(own.num_tokens[:, -1].astype(bool).sum()) for own in results)
-        calls.append((decoding, plan.bucket.steps, time.perf_counter(), time.thread_time()))
+        calls.append((decoding, plan.bucket.steps, time.perf_counter(), busy_so_far[0]))
         return real(plan, results)
 
     gc.freeze()  # A full collection takes as long as dozens of steps, and would hit one case by chance.
-    with mock.patch.object(scheduler, "update", update):
+    with mock.patch.multiple(scheduler, plan=plan, update=update):
         start = time.perf_counter()
         own = run()
         whole = own if isinstance(own, float) else time.perf_counter() - start

@@ -1,6 +1,7 @@
 """Prompts in, completions out."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -36,7 +37,6 @@ from msa_jax.frontend.completion import Completion
 from msa_jax.frontend.prompts import naming_prompt
 from msa_jax.frontend.requests import Frontend
 from msa_jax.model import Transformer
-from msa_jax.model.activations import with_activation_dtype
 from msa_jax.model.choices import Forced
 from msa_jax.model.dtypes import CACHE_DTYPES, MODEL_DTYPES, parse_dtype
 from msa_jax.model.invariance import invariant_options, made_invariant
@@ -49,12 +49,32 @@ from msa_jax.vision.encoder import warm_tower
 from msa_jax.weights import load_config, load_model, load_tokenizer
 from msa_jax.weights.adapters.lora import with_factors
 from msa_jax.weights.adapters.peft import read_adapter
+from msa_jax.weights.folding import asks_for_fp8, fold_weights, foldable
 from msa_jax.weights.generation import load_generation_config
 from msa_jax.weights.load import as_loaded, load_vision_config, stored_formats
 from msa_jax.weights.offload import Offload, checked_offload, num_offloaded
 from msa_jax.weights.parameters import abstract_model
 from msa_jax.weights.placing import shard_model
 from msa_jax.weights.sources import Source, pin
+
+
+@dataclasses.dataclass
+class _Original:
+    """A user's model, of which an `LLM` runs a copy that is put on a mesh, folded for FP8, or both."""
+
+    model: Transformer
+    mesh: Mesh | None
+    in_fp8: bool
+    copied: list[Any] = dataclasses.field(default_factory=list)
+
+    def copy(self) -> Transformer:
+        leaves = jax.tree.leaves(nnx.state(self.model))
+        copy = nnx.clone(self.model) if self.mesh is None else shard_model(self.model, self.mesh)
+        copy, self.copied = fold_weights(copy) if self.in_fp8 else copy, leaves
+        return copy
+
+    def has_changed(self) -> bool:
+        return not all(map(operator.is_, jax.tree.leaves(nnx.state(self.model)), self.copied))
 
 
 class LLM:
@@ -66,7 +86,8 @@ class LLM:
         index_dtype: Of the index keys: either of those, or "float8_e4m3fn", the default. A loaded model's default is
             its own.
         kv_dtype: Of K and V, with the same choices. It follows `dtype` unless given.
-        activation_dtype: "float8_e4m3fn" does the large quantized products in that, at some cost in accuracy.
+        activation_dtype: "float8_e4m3fn" does the quantized products in that, at some cost in accuracy. It rewrites
+            their weights, or a copy of a loaded model's, and the `model` of such an `LLM` stays so.
         backend: Which kernels run.
         max_len: The most tokens in a prompt and its completion. By default 32,768, or the model's limit if lower.
         num_pages: The size of the cache. By default it follows from free memory.
@@ -122,7 +143,7 @@ class LLM:
         sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=cpu, decode_steps=decode_steps)
         check_mesh(mesh, config)
         options = pk.Options.of(checked_choice("backend", backend, get_args(pk.Backend)))
-        options = with_activation_dtype(options, activation_dtype)
+        in_fp8 = asks_for_fp8(activation_dtype, options)
         prefix_caching = checked_bool("prefix_caching", prefix_caching)
         codec = Codec(tokenizer, config.vocab_size)
         if num_pages is not None:
@@ -150,8 +171,7 @@ class LLM:
             )
 
         rehearsal = None
-        self._unsharded: tuple[Transformer, list[Any]] | None = None
-        """A model that `model` is a copy of, on the mesh, and the arrays that were copied."""
+        self._original: _Original | None = None
         if isinstance(source, Transformer):
             if dtype is not None and parse_dtype("dtype", dtype, MODEL_DTYPES) != source.dtype:
                 raise ValueError(f"dtype is {dtype!r}, but the model was loaded in {source.dtype}")
@@ -162,9 +182,10 @@ class LLM:
             if offload not in (0, "auto", count := num_offloaded(source)):
                 raise ValueError(f"offload is {offload}, but the model was loaded with offload={count}")
             self.model = source = with_factors(source, factors) if factors else source
-            if mesh is not None and source.mesh is None:
-                self.model = shard_model(source, mesh)
-                self._unsharded = source, jax.tree.leaves(nnx.state(source))
+            new_mesh = mesh if source.mesh is None else None
+            if new_mesh is not None or (in_fp8 and foldable(source)):
+                self._original = _Original(source, new_mesh, in_fp8)
+                self.model = self._original.copy()
             sizes = sizes_for_loaded(self.model, sizes, asked)
         else:
             dtype, index_dtype, mtp = dtype or "bfloat16", index_dtype or "float8_e4m3fn", isinstance(draft, MTPDraft)
@@ -178,14 +199,14 @@ class LLM:
             if compiles_ahead(options, needs.weights) and isinstance(draft, NGramDraft | MTPDraft | None):
                 shapes = abstract_model(config, dtype, index_dtype, config.num_mtp_modules * mtp, tower)
                 give_loaded_shapes(shapes, formats, mesh, offload)
-                shapes = as_loaded(shapes, source, factors)
+                shapes = as_loaded(fold_weights(shapes) if in_fp8 else shapes, source, factors)
                 rehearsal = rehearse(
                     functools.partial(make_runner, Rehearsal, shapes), num_pages, needs.pages(available)
                 )
             if tokenizer is None:
                 codec = Codec(load_tokenizer(source), config.vocab_size)
             self.model = load_model(source, dtype, index_dtype, mtp=mtp, vision=vision, mesh=mesh, offload=offload)
-            self.model = as_loaded(self.model, source, factors)
+            self.model = as_loaded(fold_weights(self.model) if in_fp8 else self.model, source, factors)
         if self.model.vision is not None:
             use_compile_cache()  # For the tower.
         runner = make_runner(Runner, self.model, num_pages)
@@ -290,7 +311,7 @@ class LLM:
         if not self.engine.closed:
             self.engine.close()
             del self.model, self.frontend
-            self._unsharded = None
+            self._original = None
             gc.collect()
 
     def __enter__(self) -> Self:
@@ -321,13 +342,8 @@ class LLM:
         """The model may have been trained since the last call. What the old weights cached is then of no use."""
         with self.engine.lock:
             self.engine.check_open()
-            if self._unsharded is not None:
-                source, placed = self._unsharded
-                leaves = jax.tree.leaves(nnx.state(source))
-                if not all(map(operator.is_, leaves, placed)):
-                    assert self.model.mesh is not None
-                    nnx.update(self.model, nnx.state(shard_model(source, self.model.mesh)))
-                    self._unsharded = source, leaves
+            if self._original is not None and self._original.has_changed():
+                nnx.update(self.model, nnx.state(self._original.copy()))
             if self.engine.runner.take_weights():
                 self.frontend.forget_prefixes()
 

@@ -211,13 +211,15 @@ def operand_from_registers(
     return run(*arguments)
 
 
-def reorder_runs(x: jax.Array, order: Sequence[int], layout: Layout) -> jax.Array:
-    """`x` with the elements of each of a lane's runs in another `order`. It only renames registers."""
+def join_runs(x: jax.Array, layout: Layout, joined: Layout) -> jax.Array:
+    """The array in which each lane has the same elements in the same order, but in the longer runs of `joined`."""
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout))
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=joined))
     def run(_: mgpu.LaunchContext, x: Fragment) -> Fragment:
-        registers = np.vectorize(lambda run: vector.shuffle(run, run, list(order)), [object])(x.registers)
-        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=x.is_signed)
+        registers = np.empty(joined.to_mgpu().registers_shape(x.shape), object)
+        for i, runs in enumerate(x.registers.reshape(registers.size, -1)):
+            registers.flat[i] = mgpu.utils.vector_concat(list(runs))
+        return mgpu.FragmentedArray(_registers=registers, _layout=joined.to_mgpu(), _is_signed=x.is_signed)
 
     return run(x)
 

@@ -61,8 +61,6 @@ class Options:
     """In query-head rows, or None for the defaults in `attention/policy.py`."""
     ladders: tuple[tuple[str, Ladder], ...] = ()
     """This device's part of the dispatch table, by head geometry."""
-    activation_dtype: Literal["float8_e4m3fn"] | None = None
-    """If given, large products with quantized weights are done in it, as `products/fp8.py` defines."""
     invariant: bool = False
     """Whether each row is summed in one order, whatever the other rows and their number. Only Mosaic's kernels can."""
     weights_at_rest: bool = False
@@ -79,8 +77,6 @@ class Options:
                 f"invariant=True needs the Mosaic kernels on a Hopper GPU; backend is {self.backend!r} and the device "
                 f"is {self.device.kind!r}"
             )
-        if self.invariant and self.activation_dtype is not None:
-            raise ValueError("invariant=True rules out activation_dtype, which rounds only the rows of large steps")
 
     @classmethod
     def of(cls, backend: "BackendLike") -> "Options":

@@ -130,6 +130,7 @@ def _build(
     from msa_jax.parallel.collectives import Collectives
     from msa_jax.parallel.mesh import make_mesh, planned_mesh
     from msa_jax.speculative.drafts import MAX_DRAFT_TOKENS, DSparkDraft, MTPDraft, for_target
+    from msa_jax.weights.folding import fold_weights
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, load_vision_config, stored_formats
     from msa_jax.weights.offload import checked_offload
@@ -185,6 +186,8 @@ def _build(
         offload=plan.layers,
         sharing=sharing,
     )
+    if engine.activation_dtype is not None:
+        fold_weights(model)  # `LLM` would fold a copy, for which the card has no room.
     link = Link(model, plan) if plan.layers else None
     if cpu and engine.num_pages is None:
         options["num_pages"] = sizes.max_batch * (needed // sizes.page_size + 3) + 2 * sizes.pages_for(needed)

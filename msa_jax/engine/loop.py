@@ -1,5 +1,6 @@
 """The engine as its clients see it: `submit`, `step` and `abort`, with the host one call ahead of the device."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import threading
@@ -35,6 +36,7 @@ class Engine:
         self._in_flight: tuple[Plan, Results] | None = None
         self.closed = self._torn = False
         self._lost: list[Request] = []
+        self._helper = concurrent.futures.ThreadPoolExecutor(1, "msa-guides")
 
     def submit(self, request: Request) -> None:
         """Queue a request, from any thread. It must fit the engine's `max_len` and its pool."""
@@ -59,10 +61,14 @@ class Engine:
             advanced = list(self._lost)
             plan = self.scheduler.plan()
             if plan and any(span.guided for span in plan.spans):
-                # A guide must see its request's last token before it can say what may follow. The layers need not wait.
-                self.runner.launch_layers(plan)
-                advanced += self._collect()
-                launched: Any = plan, self.runner.launch_next_tokens(plan, forbidden_tokens(plan, self.sizes))
+                # A guide must see its request's last token before it can say what may follow. The layers need not wait,
+                # and XLA takes milliseconds to launch them, without Python's lock. So the guides get their own thread.
+                launch_layers = self.runner.prepare_layers(plan)
+                guided = self._helper.submit(lambda: (self._collect(), forbidden_tokens(plan, self.sizes)))
+                launch_layers()
+                collected, forbidden = guided.result()
+                advanced += collected
+                launched: Any = plan, self.runner.launch_next_tokens(plan, forbidden)
             else:
                 launched = plan and (plan, self.runner.launch(plan))
                 advanced += self._collect()
@@ -126,6 +132,7 @@ class Engine:
     def close(self) -> None:
         """Free the cache and the programs, once the step under way has ended. Any later step is refused."""
         with self.lock:
+            self._helper.shutdown()
             self.closed, self._in_flight = True, None
             self.runner.close()
 
@@ -177,6 +184,7 @@ class Engine:
             self._torn = False
 
     def _start_over(self) -> None:
+        self._helper.submit(int).result()  # It may still be at work for the step that was interrupted.
         for request in list(self._unfinished):
             self.scheduler.fail(request, LOST)
             if request.finish_reason != "abort":

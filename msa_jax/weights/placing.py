@@ -25,6 +25,7 @@ from msa_jax.parallel.placement import Axes, Placement, placement
 from msa_jax.weights.formats import FormatOf, format_of, in_format
 from msa_jax.weights.offload import Footprint, to_host
 from msa_jax.weights.parameters import fill, specs, variables
+from pallas_kernels.products.folded import Folded
 from pallas_kernels.products.packed import Packed, can_pack
 from pallas_kernels.products.quantized import GROUPS
 
@@ -82,29 +83,35 @@ def is_packed(weight: Any, dtype: DTypeLike, own_shape: tuple[int, ...]) -> bool
 
 def for_kernels(weight: Any, dtype: DTypeLike, where: Placement, mesh: Mesh | None) -> Any:
     """A placed weight, packed if `is_packed`. Called weight by weight, it leaves only one in both forms at a time."""
-    own_shape = weight.shape if mesh is None else where.sharding(mesh, len(weight.shape)).shard_shape(weight.shape)
-    if not is_packed(weight, dtype, own_shape):
-        return weight
-    if mesh is None:
-        return pk.pack(weight)
-    if isinstance(weight.codes, jax.ShapeDtypeStruct):
-        shapes = jax.eval_shape(pk.pack, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weight))
-        return jax.tree.map(lambda x: placed_like(x, Placement(where.spec), mesh), shapes)
-    return _pack_each_part(weight, mesh, where.spec)
+    packs = is_packed(weight, dtype, own_shape(weight, where, mesh))
+    return on_each_part(pk.pack, weight, where, mesh) if packs else weight
 
 
-@jax.jit(static_argnums=(1, 2))
-def _pack_each_part(weight: pk.Quantized, mesh: Mesh, spec: P) -> pk.Quantized:
+def own_shape(weight: Any, where: Placement, mesh: Mesh | None) -> tuple[int, ...]:
+    """Of each device's part."""
+    return weight.shape if mesh is None else where.sharding(mesh, len(weight.shape)).shard_shape(weight.shape)
+
+
+def on_each_part(lay_out: Callable[..., Any], weight: Any, where: Placement, mesh: Mesh | None, *settings: Any) -> Any:
+    """A placed weight, or its shapes, in another layout. On a mesh, `lay_out` gets a device's part and `settings`."""
+    if not isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct):
+        return lay_out(weight) if mesh is None else _on_each_part(lay_out, weight, mesh, where.spec, settings)
+    shapes = jax.eval_shape(lay_out, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weight))
+    return shapes if mesh is None else jax.tree.map(lambda x: placed_like(x, Placement(where.spec), mesh), shapes)
+
+
+@jax.jit(static_argnums=(0, 2, 3, 4))
+def _on_each_part(lay_out: Callable[..., Any], weight: Any, mesh: Mesh, spec: P, settings: tuple) -> Any:
     def specs(arrays: Any) -> Any:
         return jax.tree.map(lambda x: P(*tuple(spec)[: x.ndim]), arrays)
 
-    after = specs(jax.eval_shape(pk.pack, weight))
-    return jax.shard_map(pk.pack, mesh=mesh, in_specs=(specs(weight),), out_specs=after, check_vma=False)(weight)
+    layout = {"in_specs": (specs(weight),), "out_specs": specs(jax.eval_shape(lay_out, weight))}
+    return jax.shard_map(lambda part: lay_out(part, *settings), mesh=mesh, check_vma=False, **layout)(weight)
 
 
 def as_stored(weight: Any) -> Any:
     """The inverse of `for_kernels` and `to_host`. The result is NumPy's, since the devices may be full."""
-    if isinstance(weight, Packed):
+    if isinstance(weight, Packed | Folded):
         return jax.device_get(on_device(weight).unpack())
     return jax.device_get(on_device(weight)) if host_arrays(weight) else weight
 

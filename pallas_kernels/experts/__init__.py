@@ -11,7 +11,7 @@ from pallas_kernels.experts import backward_mgpu, grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
-from pallas_kernels.products import at_rest, check_weight, fp8
+from pallas_kernels.products import at_rest, check_weight, unsupported_by_triton
 from pallas_kernels.products.quantized import Weight
 
 __all__ = ["expert_mlp", "swiglu"]
@@ -58,11 +58,11 @@ def expert_mlp(
     arguments = x, expert_ids, weights, gate_up, down, live
     options = Options.of(backend)
     definition = functools.partial(reference.expert_mlp, platform=options.platform)
-    in_fp8 = fp8.applies(options, [gate_up, down], len(x), chance=expert_ids.shape[1] / total_experts)
+    matrices = [gate_up, down, *(shared or ())]
     unsupported = grouped_mgpu.unsupported(x, gate_up, down)
-    chosen = dispatch.choose(op, options, unsupported, triton=unsupported)
+    chosen = dispatch.choose(op, options, unsupported, triton=unsupported or unsupported_by_triton(matrices))
     if chosen == "reference":
-        return definition(*arguments, shared, alpha=alpha, limit=limit, in_fp8=in_fp8)
+        return definition(*arguments, shared, alpha=alpha, limit=limit)
     if chosen == "triton":
         from pallas_kernels.experts import grouped_triton
 
@@ -74,9 +74,8 @@ def expert_mlp(
             total_experts=total_experts,
             multiprocessors=options.multiprocessors,
             interpret=options.interpret,
-            in_fp8=in_fp8,
             invariant=options.invariant,
-            at_rest=at_rest(options, [gate_up, down, *(shared or ())]),
+            at_rest=at_rest(options, matrices),
         )
         run = differentiable(kernel, definition, backward_mgpu.frozen(**kernel.keywords), alpha=alpha, limit=limit)
     if shared is None or grouped_mgpu.can_join((gate_up, down), shared):

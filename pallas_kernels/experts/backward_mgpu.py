@@ -22,9 +22,9 @@ from pallas_kernels.products.quantized import Weight
 from pallas_kernels.products.transposed_mgpu import matrix_of
 
 
-def frozen(*, in_fp8: bool, at_rest: bool, **settings: Any) -> Frozen:
+def frozen(*, at_rest: bool, **settings: Any) -> Frozen:
     """For `grouped_mgpu.expert_mlp` with these settings. Gradients are multiplied in bfloat16 in any case."""
-    forward = functools.partial(grouped_mgpu.expert_mlp, halves=True, in_fp8=in_fp8, at_rest=at_rest, **settings)
+    forward = functools.partial(grouped_mgpu.expert_mlp, halves=True, at_rest=at_rest, **settings)
     return Frozen((3, 4, 6), forward, functools.partial(_backward, **settings))
 
 

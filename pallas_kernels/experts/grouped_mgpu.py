@@ -11,6 +11,7 @@ from pallas_kernels.experts.groups_mgpu import Groups
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.mosaic import LANES
 from pallas_kernels.products import product_mgpu as product
+from pallas_kernels.products.folded import Folded
 from pallas_kernels.products.quantized import Quantized, Weight
 from pallas_kernels.products.tasks import Matrix
 
@@ -25,7 +26,8 @@ def can_join(routed: Sequence[Weight], shared: Sequence[Weight]) -> bool:
     """Whether the shared expert can be one more group of the routed experts' products."""
 
     def kind(weight: Weight) -> tuple:
-        return weight.shape[-2:], "quantized" if isinstance(weight, Quantized) else weight.dtype
+        stored = "quantized" if isinstance(weight, Quantized) else weight.dtype
+        return weight.shape[-2:], stored, isinstance(weight, Folded)
 
     return [*map(kind, routed)] == [*map(kind, shared)]
 
@@ -33,7 +35,7 @@ def can_join(routed: Sequence[Weight], shared: Sequence[Weight]) -> bool:
 SETTINGS = "total_experts", "alpha", "limit", "multiprocessors", "interpret", "invariant"
 
 
-@functools.partial(jax.jit, static_argnames=(*SETTINGS, "halves", "in_fp8", "at_rest"))
+@functools.partial(jax.jit, static_argnames=(*SETTINGS, "halves", "at_rest"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
@@ -46,13 +48,11 @@ def expert_mlp(
     alpha: float,
     limit: float,
     halves: bool = False,
-    in_fp8: bool = False,
     **settings: Any,
 ) -> Any:
     """With `halves` it gives a pair, whose second is what the backward pass needs: each row's gate and value."""
     groups = Groups.of(expert_ids, live, down.shape[0], shared=shared is not None, **settings)
-    matrix = functools.partial(Matrix.of, in_fp8=in_fp8)
-    gate_ups, downs = ([*map(matrix, same)] for same in zip((gate_up, down), *filter(None, [shared]), strict=True))
+    gate_ups, downs = ([*map(Matrix.of, same)] for same in zip((gate_up, down), *filter(None, [shared]), strict=True))
     activation = functools.partial(swiglu, alpha=alpha, limit=limit)
     inner, *kept = groups.project(mosaic.in_whole_tiles(x), gate_ups, activation, gather=True, halves=halves)
     out = groups.combine(groups.project(inner, downs)[0], weights, live)

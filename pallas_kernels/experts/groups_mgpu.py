@@ -80,8 +80,12 @@ class Groups(NamedTuple):
         tiling = self._tiling(matrices, x.shape[1], gated=activation is not None)
         early = self.at_rest and tiling.consumers == 1
         grid_tiles, name = self._grid_tiles(tiling), f"msa_experts_{'in' if gather else 'out'}"
-        if gather and tiling.consumers > 1 and rows >= DISPATCH_FROM:
-            x, gather = dispatch(x, self.routes, tiles, interpret=self.interpret), False
+        in_fp8 = matrices[0].in_fp8
+        # In a small step, the kernel that rounds the tokens may as well put them in their tiles.
+        if gather and (rows >= DISPATCH_FROM if tiling.consumers > 1 else in_fp8):
+            tokens, gather = dispatch(x, self.routes, tiles, in_fp8=in_fp8, interpret=self.interpret), False
+        else:
+            tokens = self._in_fp8(x, gather) if in_fp8 else Tokens(x)
 
         def kernel(x: Tokens, matrices: list[Matrix], routes: Any, out: Ref, *kept: Ref, scratch: Scratch) -> None:
             def multiply(tile: jax.Array, weight: Matrix, expert: Index, count: Any, size: int = tiles.size) -> None:
@@ -126,7 +130,7 @@ class Groups(NamedTuple):
             out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), x.dtype) for width in widths],
             interpret=self.interpret,
             waits_itself=early,
-        )(Tokens(x) if matrices[0].row_units is None else self._in_fp8(x, gather), matrices, self.routes)
+        )(tokens, matrices, self.routes)
 
     def combine(self, rows: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:
         weights, live = weights.astype(jnp.float32), live.astype(jnp.int32)
@@ -159,9 +163,15 @@ class Groups(NamedTuple):
 
     def _in_fp8(self, x: jax.Array, gather: bool) -> Tokens:
         """With a scale for each row of each tile."""
-        size, shared = self.tiles.size, self.tiles.shared
+        tiles = self.tiles
+
+        def is_used(row: jax.Array, routes: Any) -> jax.Array:
+            tile = mosaic.div(row, tiles.size) - tiles.shared
+            return (tile < 0) | (mosaic.rem(row, tiles.size) < routes.tile(jnp.maximum(tile, 0), tiles)[1])
+
         if not gather:
-            return Tokens(*fp8_mgpu.tokens_in_fp8(x, (shared + self.routes.used) * size, interpret=self.interpret))
+            return fp8_mgpu.tokens_in_fp8(x, is_used, self.routes, interpret=self.interpret)
         codes, scales = fp8_mgpu.tokens_in_fp8(x, interpret=self.interpret)
-        row = jnp.arange(self.tiles.rows)
-        return Tokens(codes, scales.at[jnp.where(row < shared * size, row, self.routes.token)].get(mode="clip"))
+        row = jnp.arange(tiles.rows)
+        token = jnp.where(row < tiles.shared * tiles.size, row, self.routes.token)
+        return Tokens(codes, scales.at[token].get(mode="clip"))

@@ -18,7 +18,7 @@ def swiglu(gate: jax.Array, up: jax.Array, alpha: float = 1.702, limit: float = 
     return (jnp.clip(up, -limit, limit) + 1) * gate * jax.nn.sigmoid(alpha * gate)
 
 
-@functools.partial(jax.jit, static_argnames=("alpha", "limit", "platform", "in_fp8"))
+@functools.partial(jax.jit, static_argnames=("alpha", "limit", "platform"))
 def expert_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
@@ -31,7 +31,6 @@ def expert_mlp(
     alpha: float,
     limit: float,
     platform: str,
-    in_fp8: bool = False,
 ) -> jax.Array:
     """In tiles of one expert's tokens; `lax.ragged_dot` would pass every token through every expert."""
     share, batch = expert_ids.size // down.shape[0], None
@@ -42,9 +41,9 @@ def expert_mlp(
     routes = route(expert_ids, live, down.shape[0], size)
 
     def mlp(tokens: jax.Array, gate_up: Weight, down: Weight) -> jax.Array:
-        gate, up = jnp.split(sums(tokens, gate_up, platform, in_fp8), 2, axis=-1)
+        gate, up = jnp.split(sums(tokens, gate_up, platform), 2, axis=-1)
         inner = swiglu(gate, up, alpha, limit).astype(x.dtype)
-        return sums(inner, down, platform, in_fp8).astype(x.dtype)
+        return sums(inner, down, platform).astype(x.dtype)
 
     @jax.checkpoint
     def mlp_if_used(tile: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:

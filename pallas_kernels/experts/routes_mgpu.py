@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.experts.route_map import RouteMap, RouteShape, route_many
 from pallas_kernels.mosaic import LANES, Ref
+from pallas_kernels.products import fp8_mgpu
+from pallas_kernels.products.tasks import Tokens
 
 MOST_FOR_KERNEL = 128
 """In tokens. The kernel is one launch, but its work grows with their square, so more are left to XLA."""
@@ -109,34 +112,40 @@ def _route_few(ids: jax.Array, live: jax.Array, tiles: RouteShape, *, interpret:
     )(ids.ravel(), jnp.repeat(live, k))[0]
 
 
-def dispatch(x: jax.Array, routes: RouteMap, tiles: RouteShape, *, interpret: bool) -> jax.Array:
+def dispatch(x: jax.Array, routes: Routes, tiles: RouteShape, *, in_fp8: bool, interpret: bool) -> Tokens:
     """Copies each token to its rows: `[T, hidden]` -> `[tiles * size, hidden]`. The other rows are left unwritten.
 
     Grid: tokens. One that has no row on this device is not read.
     """
-    (tokens, k), hidden = routes.slot.shape, x.shape[1]
-    layout = mosaic.wide_layout(hidden)
+    tokens, k = (routes.slot if isinstance(routes, RouteMap) else routes.ids).shape
+    shape = tiles.total * tiles.size, x.shape[1]
 
-    def kernel(x_ref: Ref, slot_ref: Ref, out_ref: Ref) -> None:
+    def read(x_ref: Ref, token: jax.Array) -> Callable[[Tokens, jax.Array], None]:
+        """Returns what writes it to a row."""
+        if in_fp8:
+            rounded = fp8_mgpu.rounded(x_ref.at[pl.ds(token, 1)], interpret=interpret)
+            return lambda out, row: fp8_mgpu.store(out, row, rounded)
+        values = mosaic.load(x_ref.at[token], mosaic.wide_layout(x.shape[1]))
+        return lambda out, row: mosaic.store(out.data.at[row], values)
+
+    def kernel(x_ref: Ref, routes: Routes, out: Tokens) -> None:
         token = lax.axis_index("token")
-        rows = [slot_ref[token, j] for j in range(k)] + [token] * bool(tiles.shared)
+        rows = [routes.row(token, j, tiles) for j in range(k)] + [token] * bool(tiles.shared)
 
         @pl.when(functools.reduce(jnp.maximum, rows) >= 0)
         def _() -> None:
-            values = mosaic.load(x_ref.at[token], layout)
+            write = read(x_ref, token)
             for row in rows:
-
-                @pl.when(row >= 0)
-                def _(row: jax.Array = row) -> None:
-                    mosaic.store(out_ref.at[row], values)
+                pl.when(row >= 0)(functools.partial(write, out, row))
 
     return mosaic.launch(
         kernel,
         name="msa_dispatch",
         grid={"token": tokens},
-        out_type=jax.ShapeDtypeStruct((tiles.total * tiles.size, hidden), x.dtype),
+        out_type=[fp8_mgpu.shapes(*shape) if in_fp8 else Tokens(jax.ShapeDtypeStruct(shape, x.dtype))],
+        reduces_across_warps=in_fp8,
         interpret=interpret,
-    )(x, routes.slot)
+    )(x, routes)[0]
 
 
 def combine(

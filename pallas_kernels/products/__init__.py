@@ -10,7 +10,8 @@ from pallas_kernels import dispatch
 from pallas_kernels.checks import check_array
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
-from pallas_kernels.products import backward_mgpu, fp8, linear_mgpu, product_mgpu, reference
+from pallas_kernels.products import backward_mgpu, linear_mgpu, product_mgpu, reference
+from pallas_kernels.products.folded import Folded
 from pallas_kernels.products.packed import Packed
 from pallas_kernels.products.quantized import Quantized, Unpacked, Weight, check_parts
 
@@ -27,12 +28,13 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, backend: BackendLike = "
     for weight in weights:
         check_weight(op, "weight", weight, ("out", x.shape[1]))
     options = Options.of(backend)
+    if len({isinstance(weight, Folded) for weight in weights}) > 1:
+        return [linear(x, weight, backend=options) for weight in weights]
     definition = functools.partial(reference.linears, platform=options.platform)
-    in_fp8 = fp8.applies(options, weights, len(x))
     unsupported = product_mgpu.unsupported(x, weights)
-    chosen = dispatch.choose(op, options, unsupported, triton=unsupported)
+    chosen = dispatch.choose(op, options, unsupported, triton=unsupported or unsupported_by_triton(weights))
     if chosen == "reference":
-        return definition(x, weights, in_fp8=in_fp8)
+        return definition(x, weights)
     if chosen == "triton":
         from pallas_kernels.products import linear_triton
 
@@ -41,7 +43,6 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, backend: BackendLike = "
         linear_mgpu.linears,
         multiprocessors=options.multiprocessors,
         interpret=options.interpret,
-        in_fp8=in_fp8,
         invariant=options.invariant,
         at_rest=at_rest(options, weights),
     )
@@ -50,7 +51,12 @@ def linears(x: jax.Array, weights: Sequence[Weight], *, backend: BackendLike = "
 
 def at_rest(options: Options, weights: Sequence[Weight]) -> bool:
     """Whether the kernel can ask for them before its wait. One that is not packed yet is packed by the same program."""
-    return options.weights_at_rest and all(isinstance(weight, Packed) for weight in weights)
+    return options.weights_at_rest and all(isinstance(weight, Packed | Folded) for weight in weights)
+
+
+def unsupported_by_triton(weights: Sequence[Weight]) -> str | None:
+    in_fp8 = any(isinstance(weight, Folded) for weight in weights)
+    return "a weight is folded, and only Hopper's kernels multiply in FP8" if in_fp8 else None
 
 
 def check_weight(op: str, name: str, weight: Weight, shape: tuple[int | str, ...]) -> None:

@@ -22,7 +22,8 @@ def _backward(_: None, d_outs: list[jax.Array], x: jax.Array, weights: Sequence[
     def plain(weight: Weight) -> jax.Array:
         if not isinstance(weight, Quantized):
             return weight
-        values = linear_mgpu.widened(dataclasses.replace(pack(weight), row_scales=None), interpret=interpret)
+        weight = pack(weight)
+        values = linear_mgpu.widened(dataclasses.replace(weight, row_scales=None), interpret=interpret)
         return values if weight.row_scales is None else (values * weight.row_scales[:, None]).astype(x.dtype)
 
     # As one product, so that the sum over the weights is neither rounded twice nor written twice.

@@ -28,23 +28,22 @@ LARGE_WEIGHTS = 2**24
 """In values. So many fill the GPU with the kernel's largest tiles, at which it is nearly as fast as cuBLAS."""
 
 
-@functools.partial(jax.jit, static_argnames=("multiprocessors", "interpret", "in_fp8", "invariant", "at_rest"))
+@functools.partial(jax.jit, static_argnames=("multiprocessors", "interpret", "invariant", "at_rest"))
 def linears(
     x: jax.Array,
     weights: Sequence[Weight],
     *,
     multiprocessors: int,
     interpret: bool,
-    in_fp8: bool = False,
     invariant: bool = False,
     at_rest: bool = False,
 ) -> list[jax.Array]:
     plain = [weight for weight in weights if isinstance(weight, Quantized) and weight.row_scales is None]
     large = sum(math.prod(weight.shape) for weight in weights) >= LARGE_WEIGHTS
     widens = len(x) >= (WIDEN_LARGE_FROM if large else WIDEN_FROM)
-    if widens and len(plain) == len(weights) and not (in_fp8 or invariant):
+    if widens and len(plain) == len(weights) and not invariant:
         return [jnp.einsum("ti,oi->to", x, widened(pack(weight), interpret=interpret)) for weight in plain]
-    matrices = [Matrix.of(weight, in_fp8=in_fp8) for weight in weights]
+    matrices = [Matrix.of(weight) for weight in weights]
     shape = tilings.Shape.of(matrices, x.shape[1])
     splits = tilings.invariant_splits(shape, multiprocessors) if invariant else None
     tiling = tilings.for_linear(len(x), shape, multiprocessors, splits)
@@ -62,8 +61,8 @@ def products(
     count, tiles = len(x), pl.cdiv(len(x), tiling.size)
     x = mosaic.in_whole_tiles(x)
     tokens = Tokens(x)
-    if matrices[0].row_units is not None:
-        tokens = Tokens(*fp8_mgpu.tokens_in_fp8(x, room=tiles * tiling.size, interpret=interpret))
+    if matrices[0].in_fp8:
+        tokens = fp8_mgpu.tokens_in_fp8(x, room=tiles * tiling.size, interpret=interpret)
 
     # The projections, which are split, measured no faster with their weights fetched early.
     early = at_rest and tiling.consumers == tiling.splits == 1

@@ -201,20 +201,23 @@ _SCALE_AXES_BY_GROUP = {
 }
 
 
+def reordered(x: jax.Array, before: str, after: str, sizes: dict[str, int]) -> jax.Array:
+    """`x` with all but its first axis split into the axes `before`, in the order `after`. One of them needs no size."""
+    names = before.split()
+    x = x.reshape(len(x), *(sizes.get(name, -1) for name in names))
+    return x.transpose([0, *(1 + names.index(name) for name in after.split())])
+
+
 def _to_patches(x: jax.Array, axes: tuple[str, str, str], encoding: Encoding) -> jax.Array:
     """`[rows of patches, 64, columns]` -> uint32 `[rows of patches, columns of patches, words]`."""
-    rows, columns, packed = (names.split() for names in axes)
-    names = ["patch_row", *rows, "patch_column", *columns]
-    x = x.reshape(len(x), *(_SIZES.get(name, -1) for name in names[1:]))
-    x = x.transpose([names.index(name) for name in ["patch_row", "patch_column", *packed]])
+    rows, columns, packed = axes
+    x = reordered(x, f"{rows} patch {columns}", f"patch {packed}", _SIZES)
     return encoding.encode(x.reshape(*x.shape[:2], -1, len(encoding.moves), 2))
 
 
 def _from_patches(words: jax.Array, axes: tuple[str, str, str], encoding: Encoding) -> jax.Array:
-    rows, columns, packed = (names.split() for names in axes)
-    names = ["patch_row", "patch_column", *packed]
-    x = encoding.decode(words).reshape(*words.shape[:2], *(_SIZES[name] for name in packed))
-    x = x.transpose([names.index(name) for name in ["patch_row", *rows, "patch_column", *columns]])
+    rows, columns, packed = axes
+    x = reordered(encoding.decode(words), f"patch {packed}", f"{rows} patch {columns}", _SIZES)
     return x.reshape(len(words), PATCH, -1)
 
 

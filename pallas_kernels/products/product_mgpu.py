@@ -59,7 +59,7 @@ def launch(
         weights_smem = plgpu.SMEM((*ring, tiling.depth * operand_bytes(weights) // 4), jnp.uint32)
     else:
         weights_smem = mosaic.operand((*ring, PATCH, tiling.depth * PATCH), BF16)
-    columns, dtype = PATCH * weights[0].operand_patches, BF16 if weights[0].row_units is None else FP8
+    columns, dtype = weights[0].operand_columns, FP8 if weights[0].in_fp8 else BF16
     copies = 1 + tiling.consumers * tiling.slices + bool(weights[0].transposed and weights[0].format)
     scratch = Scratch(
         x=mosaic.operand((tiling.stages, tiling.size, tiling.depth * columns), dtype),
@@ -100,7 +100,7 @@ def multiply(
     """Do `task` for its first `size` tokens. With an `activation`, the weight's two halves give its two arguments."""
     weight = task.weight
     row_scales = None if weight.transposed else weight.row_scales
-    frame = _WGMMA_FRAME if tiling.splits == 1 else _Frame(splits_mgpu.layout(tiling, len(task.out)), tokens=0)
+    frame = _Frame(splits_mgpu.layout(tiling, len(task.out)), tokens=0) if scratch.cluster else _Frame(WGMMA, tokens=1)
 
     def patch_rows(repeat: jax.Array, consumer: Index) -> list[jax.Array]:
         own = (task.n_tile * tiling.repeats + repeat) * tiling.consumers + consumer
@@ -113,10 +113,9 @@ def multiply(
         rows = patch_rows(repeat, consumer)
         return [jnp.minimum(row, weight.rows // PATCH - 1) for row in rows] if weight.rows % tiling.rows else rows
 
-    def of_rows(ref: Ref, repeat: jax.Array, consumer: Index, frame: _Frame) -> list[jax.Array | None]:
-        """For each slice, its part of `ref`, which is `[E, out]` or None."""
-        rows, layout = rows_to_read(repeat, consumer), frame.layout.reduce(frame.tokens)
-        return [None if ref is None else mosaic.load(ref.at[task.expert, _patch(row)], layout) for row in rows]
+    def scales_of(patch_row: jax.Array) -> jax.Array | None:
+        layout = frame.layout.reduce(frame.tokens)
+        return None if row_scales is None else mosaic.load(row_scales.at[task.expert, _patch(patch_row)], layout)
 
     def consume(ring: OwnRing | SharedRing, consumer: Index) -> None:
         store: Any = _store_directly if scratch.cluster else functools.partial(_store, smem=scratch.out.at[consumer])
@@ -124,19 +123,19 @@ def multiply(
         @pl.loop(0, tiling.repeats)
         def _(repeat: jax.Array) -> None:
             # The scales are asked for now, and waited for after the products.
-            units, scales = (of_rows(ref, repeat, consumer, frame) for ref in (weight.row_units, row_scales))
+            scales = [*map(scales_of, rows_to_read(repeat, consumer))]
 
             def finish(sums: list[jax.Array], row: Index) -> None:
-                outs = [_scaled(task, row, frame, *of_slice) for of_slice in zip(sums, units, scales, strict=True)]
+                outs = [_scaled(task, row, frame, *of_slice) for of_slice in zip(sums, scales, strict=True)]
                 if task.halves is not None:
                     store(outs, patch_rows(repeat, consumer), task.halves, row)
                 store([activation(*outs)] if activation else outs, patch_rows(repeat, consumer), task.out, row)
 
+            sums = ring.sums(repeat, consumer)
             if scratch.cluster:
-                sums = ring.sums(repeat, of_rows(weight.row_units, repeat, consumer, _WGMMA_FRAME), consumer)
                 splits_mgpu.add_up(sums, scratch.cluster, tiling, task.out_row, len(task.out), finish)
             else:
-                finish(ring.sums(repeat, units, consumer), task.out_row)
+                finish(sums, task.out_row)
 
         if not scratch.cluster:
             plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
@@ -159,22 +158,17 @@ class _Frame(NamedTuple):
     """Which axis they are."""
 
 
-_WGMMA_FRAME = _Frame(WGMMA, tokens=1)
-
-
 def _patch(row: jax.Array) -> pl.Slice:
     return pl.ds(row * PATCH, PATCH)
 
 
-def _scaled(
-    task: Task, row: Index, frame: _Frame, sums: jax.Array, row_units: jax.Array | None, row_scales: jax.Array | None
-) -> jax.Array:
+def _scaled(task: Task, row: Index, frame: _Frame, sums: jax.Array, row_scales: jax.Array | None) -> jax.Array:
     """A slice's results, for the tokens from the result's `row` on."""
-    unit: Any = widen.unit(task.weight.format) if task.weight.format else 1.0
-    layout, tokens = frame
-    if row_units is not None:
+    weight, (layout, tokens) = task.weight, frame
+    unit: Any = widen.unit(weight.format) if weight.format and not weight.in_fp8 else 1.0
+    if weight.in_fp8:
         token_scales = mosaic.load(task.x.scales.at[pl.ds(row, sums.shape[tokens])], layout.reduce(1 - tokens))
-        sums, unit = sums * mosaic.broadcast(token_scales, sums.shape, tokens, layout), row_units
+        sums *= mosaic.broadcast(token_scales, sums.shape, tokens, layout)
     factor = unit if row_scales is None else row_scales * unit
     return sums * (mosaic.broadcast(factor, sums.shape, 1 - tokens, layout) if jnp.ndim(factor) else factor)
 

@@ -29,8 +29,8 @@ class Quantized:
 
     The float32 `row_scales` `[..., out]` multiply whole rows.
 
-    There are two layouts, each a subclass and a pytree. `Unpacked` holds those arrays, and is what calling this class
-    gives. `pack` gives a `Packed`. What is defined here holds for both.
+    Each layout is a subclass and a pytree. `Unpacked` holds those arrays, and is what calling this class gives. `pack`
+    gives a `Packed`, and products in FP8 take a `Folded`. What is defined here holds for all.
     """
 
     row_scales: jax.Array | None

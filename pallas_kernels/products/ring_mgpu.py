@@ -19,15 +19,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.products import rows_mgpu, transposed_mgpu
+from pallas_kernels.products import fp8_mgpu, rows_mgpu, transposed_mgpu
 from pallas_kernels.products import widen_mgpu as widen
 from pallas_kernels.products.packed import PATCH
 from pallas_kernels.products.tasks import Scratch, Task
 from pallas_kernels.products.tiling import Tiling
 
 type Index = jax.Array | int
-type RowUnits = Sequence[jax.Array | None]
-"""For each of a consumer's slices, in FP8."""
 
 MOST_MMA_TOKENS = 16
 """With so few, each warp multiplies for itself (`mma`), which spares it a WGMMA's waits and gives the same bits."""
@@ -55,7 +53,7 @@ class _Ring:
     @property
     def columns(self) -> int:
         """Of one WGMMA."""
-        return PATCH * self.task.weight.operand_patches
+        return self.task.weight.operand_columns
 
     @property
     def steps(self) -> int:
@@ -72,37 +70,30 @@ class _Ring:
 
     def _words(self, slot: jax.Array, buffer: Index, column: int) -> Any:
         """One operand as it is stored, from shared memory."""
-        format, patches, smem = self.task.weight.format, self.task.weight.operand_patches, self.scratch.weights
+        format, smem = self.task.weight.format, self.scratch.weights
         if format is None:
             weights = smem.at[slot, buffer, :, pl.ds(column * PATCH, PATCH)]
             return weights.transpose((1, 0)) if self.task.weight.transposed else weights
         if self.task.weight.transposed:
             return transposed_mgpu.load(smem.at[slot, buffer], smem.at[slot, 0], format)
-        return [
-            widen.load(smem.at[slot, buffer], (column * patches + i) * format.words, format) for i in range(patches)
-        ]
+        load = fp8_mgpu.load if self.task.weight.in_fp8 else widen.load
+        return load(smem.at[slot, buffer], column * format.words, format)
 
-    def _operand(self, words: Any, units: jax.Array | None) -> Any:
+    def _operand(self, words: Any) -> Any:
         format = self.task.weight.format
         if format is None:
             return words
         if self.task.weight.transposed:
             return transposed_mgpu.values(words, format, interpret=self.interpret)
-        if units is None:
-            return widen.values(words[0], format, interpret=self.interpret)
-        return widen.values_in_fp8(words, format, units, interpret=self.interpret)
+        values = fp8_mgpu.values if self.task.weight.in_fp8 else widen.values
+        return values(words, format, interpret=self.interpret)
 
     def _tokens(self, slot: jax.Array, column: int) -> Ref:
         columns = pl.ds(column * self.columns, self.columns)
         return self.scratch.x.at[slot, pl.ds(0, self.size), columns].transpose((1, 0))
 
     def _start_products(
-        self,
-        slot: jax.Array,
-        sums: Sequence[Ref],
-        units: RowUnits,
-        consumer: Index,
-        after_each: Callable[[int], None] | None = None,
+        self, slot: jax.Array, sums: Sequence[Ref], consumer: Index, after_each: Callable[[int], None] | None = None
     ) -> None:
         """Start each of the consumer's WGMMAs in `slot`. None is waited for, unless by `after_each`."""
         places = list(itertools.product(range(self.tiling.depth), range(len(sums))))
@@ -115,7 +106,7 @@ class _Ring:
             # The compiler moves no load across a WGMMA, so each one's words are asked for one ahead.
             if nth + 1 < len(places):
                 words.append(words_of(nth + 1))
-            plgpu.wgmma(sums[s], self._operand(words[nth], units[s]), self._tokens(slot, column))
+            plgpu.wgmma(sums[s], self._operand(words[nth]), self._tokens(slot, column))
             if after_each:
                 after_each(nth)
 
@@ -156,7 +147,7 @@ class _Ring:
             return transposed_mgpu.fetch(weight, expert, rows, column, self.scratch.weights.at[slot], copy)
         for s, row in enumerate(rows):
             if weight.format:
-                words = weight.operand_patches * weight.format.words
+                words = weight.format.words
                 source = weight.data.at[expert, row, pl.ds(column * words, depth * words)]
                 target = self.scratch.weights.at[slot, s, pl.ds(0, depth * words)]
                 copy(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
@@ -202,13 +193,13 @@ class OwnRing(_Ring):
                 if self.scattered:
                     rows_mgpu.close_group()
 
-    def sums(self, repeat: jax.Array, units: RowUnits, consumer: Index) -> list[jax.Array]:
+    def sums(self, repeat: jax.Array, consumer: Index) -> list[jax.Array]:
         """`[64, size]` for each slice."""
         weight, steps = self.task.weight, (repeat * self.steps, (repeat + 1) * self.steps)
 
         def by_wgmma(sums: Sequence[Ref], step: Step, _: None) -> None:
             self._wait_for(step, plgpu.commit_smem)
-            self._start_products(step.slot, sums, units, consumer)
+            self._start_products(step.slot, sums, consumer)
             plgpu.wgmma_wait(0)
             self._refill(step)
 
@@ -219,8 +210,7 @@ class OwnRing(_Ring):
             for column in range(self.tiling.depth):
                 tokens = plgpu.load(self._tokens(step.slot, column), layout=plgpu.Layout.MMA_RHS(jnp.bfloat16))
                 for s in range(len(sums)):
-                    (words,) = self._words(step.slot, s, column)
-                    lhs = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+                    words, lhs = self._words(step.slot, s, column), plgpu.Layout.MMA_LHS(jnp.bfloat16)
                     weights = widen.values(words, weight.format, lhs, interpret=self.interpret)
                     if self.interpret:
                         sums[s] += jnp.dot(weights, tokens, preferred_element_type=jnp.float32)
@@ -229,7 +219,7 @@ class OwnRing(_Ring):
             self._refill(step)
             return sums
 
-        widens_to_bf16 = weight.format and not weight.transposed and weight.row_units is None
+        widens_to_bf16 = weight.format and not (weight.transposed or weight.in_fp8)
         if self.size > MOST_MMA_TOKENS or not widens_to_bf16:
             return self._in_accumulators(lambda sums: self._loop(*steps, functools.partial(by_wgmma, sums)))
         zeros = mosaic.full((PATCH, self.size), 0, jnp.float32, plgpu.Layout.MMA_ACC(jnp.bfloat16))
@@ -287,7 +277,7 @@ class SharedRing(_Ring):
         # This leaves the ring as it was found.
         self._loop(max(self.total - stages, 0), self.total, lambda step, _: self._wait_until_free(step))
 
-    def sums(self, repeat: jax.Array, units: RowUnits, consumer: Index) -> list[jax.Array]:
+    def sums(self, repeat: jax.Array, consumer: Index) -> list[jax.Array]:
         """Each patch is widened while the one before it is multiplied, so a slot is given back in the next step."""
         first, end = repeat * self.steps, (repeat + 1) * self.steps
 
@@ -299,7 +289,7 @@ class SharedRing(_Ring):
                         pl.when(step.n > first)(lambda: self._release(before))
 
                 self._wait_for(step)
-                self._start_products(step.slot, sums, units, consumer, wait_for_the_one_before)
+                self._start_products(step.slot, sums, consumer, wait_for_the_one_before)
                 return step.slot
 
             last = self._loop(first, end, one, jnp.int32(0))

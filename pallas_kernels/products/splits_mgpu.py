@@ -23,8 +23,8 @@ from pallas_kernels.products.tiling import Tiling
 
 
 def partial(tiling: Tiling) -> jax.ShapeDtypeStruct:
-    """One split's sums, with the tokens as rows."""
-    return jax.ShapeDtypeStruct((tiling.slices, tiling.size, PATCH), jnp.float32)
+    """One split's sums, with the tokens as rows. The padding spreads a column's stores over the banks."""
+    return jax.ShapeDtypeStruct((tiling.slices, tiling.size, PATCH + 4), jnp.float32)
 
 
 def layout(tiling: Tiling, rows: int) -> Layout:
@@ -46,7 +46,8 @@ def add_up(
     `finish` gets a run of tokens' totals, one `[run, 64]` a slice, and their first row. Rows past the end are dropped.
     """
     for s, own in enumerate(sums):
-        mosaic.store(cluster.own.at[s].transpose((1, 0)), plgpu.layout_cast(own, plgpu.Layout.WGMMA_TRANSPOSED))
+        by_token = cluster.own.at[s, :, :PATCH].transpose((1, 0))
+        mosaic.store(by_token, plgpu.layout_cast(own, plgpu.Layout.WGMMA_TRANSPOSED))
     share, run = tiling.size // tiling.splits, _run(tiling, rows)
     with cluster.partials() as partials:
         for start in range(0, share, run):
@@ -55,8 +56,8 @@ def add_up(
             @pl.when(first_row + token < rows)
             def _(token: jax.Array = token) -> None:
                 def total(s: int) -> jax.Array:
-                    parts = (mosaic.load(ref.at[s, pl.ds(token, run)], layout(tiling, rows)) for ref in partials)
-                    return functools.reduce(operator.add, parts)
+                    parts = (ref.at[s, pl.ds(token, run), :PATCH] for ref in partials)
+                    return functools.reduce(operator.add, (mosaic.load(part, layout(tiling, rows)) for part in parts))
 
                 finish([total(s) for s in range(tiling.slices)], first_row + token)
 

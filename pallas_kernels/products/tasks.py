@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.products import fp8_mgpu
-from pallas_kernels.products.packed import PATCH, Format, Packed, pack
+from pallas_kernels.products import folded
+from pallas_kernels.products.folded import Folded, FoldedFormat
+from pallas_kernels.products.packed import PATCH, Packed, pack
 from pallas_kernels.products.quantized import Quantized, Weight
 
 ROW_SCALE_WORDS = PATCH // 2
@@ -23,27 +24,29 @@ class Matrix:
     data: Any
     """bfloat16 `[E, out, in]`, or packed words `[E, out / 64, words in a row of patches]`."""
     row_scales: Any
-    format: Format | None = dataclasses.field(metadata={"static": True})
+    format: Any = dataclasses.field(metadata={"static": True})
+    """A `Format`, a `FoldedFormat`, or None for bfloat16."""
     rows: int = dataclasses.field(metadata={"static": True})
-    row_units: Any = None
-    """`[E, out]`, for a product in FP8."""
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     """If so, it stands for the transpose of `data`, and `rows` counts that one's. See `transposed_mgpu`."""
 
     @staticmethod
-    def of(weight: Weight, *, in_fp8: bool = False) -> "Matrix":
-        weight = pack(weight) if isinstance(weight, Quantized) else weight
+    def of(weight: Weight) -> "Matrix":
+        weight = pack(weight) if isinstance(weight, Quantized) and not isinstance(weight, Folded) else weight
         weight = weight[None] if len(weight.shape) == 2 else weight
-        if not isinstance(weight, Packed):
+        if not isinstance(weight, Packed | Folded):
             return Matrix(weight, None, None, weight.shape[1])
         words = weight.words.reshape(*weight.words.shape[:2], -1)
-        units = fp8_mgpu.row_units(weight) if in_fp8 and weight.shape[-1] % fp8_mgpu.COLUMNS == 0 else None
-        return Matrix(words, weight.row_scales, weight.format, weight.shape[1], units)
+        return Matrix(words, weight.row_scales, weight.format, weight.shape[1])
 
     @property
-    def operand_patches(self) -> int:
-        """How many patches one WGMMA takes. They span 128 bytes of a token."""
-        return 1 if self.row_units is None else 2
+    def in_fp8(self) -> bool:
+        return isinstance(self.format, FoldedFormat)
+
+    @property
+    def operand_columns(self) -> int:
+        """What one WGMMA takes: 128 bytes of a token."""
+        return folded.COLUMNS if self.in_fp8 else PATCH
 
 
 class Tokens(NamedTuple):
@@ -54,9 +57,8 @@ class Tokens(NamedTuple):
 
 
 def operand_bytes(weights: Sequence[Matrix]) -> int:
-    """The room that one WGMMA's patches of any of them need."""
-    words = max(w.format.words + ROW_SCALE_WORDS * w.transposed if w.format else PATCH**2 // 2 for w in weights)
-    return 4 * words * weights[0].operand_patches
+    """The room that one WGMMA's operand of any of them need."""
+    return 4 * max(w.format.words + ROW_SCALE_WORDS * w.transposed if w.format else PATCH**2 // 2 for w in weights)
 
 
 class Scratch(NamedTuple):

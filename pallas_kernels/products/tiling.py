@@ -32,7 +32,7 @@ _MOST_GATED = 4
 _FEW_OPERANDS = 16
 """A CUDA block with fewer in a row is over before its copies are up to speed, so it takes more rows."""
 _SHORTEST_SPLIT = 12
-"""In operands. Adding up the splits costs as much as this many do, and more with more tokens."""
+"""In patches. Adding up the splits costs as much as this many do, and more with more tokens."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +112,13 @@ class Shape(NamedTuple):
     operands: int
     """In a row."""
     operand_bytes: int
+    patches: int = 1
+    """In an operand."""
 
     @staticmethod
     def of(weights: Sequence[Matrix], columns: int) -> "Shape":
-        operands = columns // (PATCH * weights[0].operand_patches)
-        return Shape(tuple(weight.rows for weight in weights), operands, operand_bytes(weights))
+        rows, each = tuple(weight.rows for weight in weights), weights[0].operand_columns
+        return Shape(rows, columns // each, operand_bytes(weights), each // PATCH)
 
 
 def tile_size(tokens: int) -> int:
@@ -134,7 +136,7 @@ def invariant_splits(shape: Shape, multiprocessors: int) -> int:
 
     They slow a large product down, so there are no more than give one tile of tokens a wave of CUDA blocks.
     """
-    return _most_splits(shape.operands, sum(shape.rows) // PATCH, room=multiprocessors)
+    return _most_splits(shape, sum(shape.rows) // PATCH, room=multiprocessors)
 
 
 def for_linear(tokens: int, shape: Shape, multiprocessors: int, splits: int | None = None) -> Tiling:
@@ -183,7 +185,7 @@ def choose(
     else:
         slices, most_depth = 1, limits.depth
 
-    splits = splits or min(_splits(size, operands, all_slices // slices, multiprocessors), _MOST_GATED if gated else 8)
+    splits = splits or min(_splits(size, shape, all_slices // slices, multiprocessors), _MOST_GATED if gated else 8)
     operands, blocks = operands // splits, all_slices // slices * splits
     repeats = 1
     if operands < _FEW_OPERANDS and splits == 1:
@@ -194,11 +196,11 @@ def choose(
         slices=slices,
         repeats=repeats,
         splits=splits,
-        depth=_largest_divisor(operands, most_depth),
+        depth=_largest_divisor(operands, most_depth // shape.patches),
         staged=1 if gated or size >= LARGE_TILE else slices,
         narrow=limits.narrow if ragged and splits == 1 else (),
     )
-    most_resident = limits.short_resident if operands < _SHORTEST_SPLIT else limits.resident
+    most_resident = limits.short_resident if operands * shape.patches < _SHORTEST_SPLIT else limits.resident
     resident = min(pl.cdiv(blocks // repeats, multiprocessors), most_resident)
     steps = operands // tiling.depth * repeats
     most_stages = min(steps, _MOST_GATED if gated and splits > 1 else _MOST_STAGES)
@@ -209,16 +211,18 @@ def _limits(size: int) -> _Limits:
     return next(limits for largest, limits in _LIMITS.items() if size <= largest)
 
 
-def _splits(size: int, operands: int, blocks: int, multiprocessors: int) -> int:
+def _splits(size: int, shape: Shape, blocks: int, multiprocessors: int) -> int:
     """For a grid that has `blocks` CUDA blocks without splits."""
-    if size == 8 and operands >= 4 * _SHORTEST_SPLIT and operands % 2 == 0 and 3 < blocks / multiprocessors < 8:
+    is_long = shape.operands * shape.patches >= 4 * _SHORTEST_SPLIT and shape.operands % 2 == 0
+    if size == 8 and is_long and 3 < blocks / multiprocessors < 8:
         return 2  # These CUDA blocks are long and make only a few waves, so halving them shortens the last.
-    return _most_splits(operands, blocks, room=_limits(size).split_room * multiprocessors)
+    return _most_splits(shape, blocks, room=_limits(size).split_room * multiprocessors)
 
 
-def _most_splits(operands: int, blocks: int, room: float) -> int:
+def _most_splits(shape: Shape, blocks: int, room: float) -> int:
     for splits in (8, 4, 2):
-        if operands % splits == 0 and operands // splits >= _SHORTEST_SPLIT and blocks * splits <= room:
+        each, rest = divmod(shape.operands, splits)
+        if not rest and each * shape.patches >= _SHORTEST_SPLIT and blocks * splits <= room:
             return splits
     return 1
 

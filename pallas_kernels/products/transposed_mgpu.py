@@ -20,8 +20,8 @@ from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.intrinsics import Fragment, Register
 from pallas_kernels.mosaic import Layout, Ref
 from pallas_kernels.products import widen_mgpu as widen
-from pallas_kernels.products.packed import PATCH, Format
-from pallas_kernels.products.quantized import Weight
+from pallas_kernels.products.packed import PATCH, Format, pack
+from pallas_kernels.products.quantized import Quantized, Weight
 from pallas_kernels.products.tasks import ROW_SCALE_WORDS, Matrix
 
 
@@ -32,6 +32,7 @@ class Words(NamedTuple):
 
 def matrix_of(weight: Weight) -> Matrix:
     """The transpose of `weight`. If that is quantized, its row scales are words, ordered as a patch's scales are."""
+    weight = pack(weight) if isinstance(weight, Quantized) else weight  # Gradients are never multiplied in FP8.
     matrix = dataclasses.replace(Matrix.of(weight), rows=weight.shape[-1], transposed=True)
     if matrix.format is None:
         return matrix

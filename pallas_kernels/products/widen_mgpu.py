@@ -1,7 +1,6 @@
 """A packed patch of quantized weights, from memory to the registers of a WGMMA."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,10 +9,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, mosaic
-from pallas_kernels.cache import BF16, FP8
+from pallas_kernels.cache import BF16
 from pallas_kernels.intrinsics import Fragment, Register
 from pallas_kernels.mosaic import LANES, WGMMA, Layout, Ref
-from pallas_kernels.products import fp8
 from pallas_kernels.products.packed import E4M3, UINT4, Format, Packed
 from pallas_kernels.products.quantized import INT4_ZERO
 
@@ -48,37 +46,14 @@ def load(words_ref: Ref, start: jax.Array | int, format: Format, layouts: Sequen
 def values(words: Words, format: Format, layout: Layout = WGMMA, *, interpret: bool) -> jax.Array:
     """The `[64, 64]` weights, in `unit`s. A code times its scale is exact in bfloat16, but in INT4, where it rounds."""
     if interpret:  # which runs no PTX
-        return (_as_weight([words], format).dequantize() / unit(format)).astype(BF16)
+        patch = Packed(format, jnp.concatenate(jax.tree.leaves(words))[None, None])
+        return (patch.dequantize() / unit(format)).astype(BF16)
 
     def registers(codes: list[Fragment], *by_group: list[Fragment]) -> Iterator[Register]:
         scales, *zeros = map(intrinsics.interleaved_registers, by_group)
         return scaled(intrinsics.interleaved_registers(codes), boosted(scales, format), *zeros, format=format)
 
     return intrinsics.operand_from_registers(registers, spread(words, format), _layouts(format), BF16, layout)
-
-
-def values_in_fp8(patches: list[Words], format: Format, row_units: jax.Array, *, interpret: bool) -> jax.Array:
-    """The `[64, 128]` weights of two patches, in their rows' units.
-
-    They are scaled as above, but to 2^-120 of their values. There a bfloat16 has E4M3's bits, and four more to round.
-    """
-    if interpret:
-        return fp8.in_units(_as_weight(patches, format), row_units)
-
-    def registers(multipliers: list[Fragment], *parts: list[Fragment]) -> Iterator[Register]:
-        by_row = intrinsics.compute("cvt.rn.bf16x2.f32 $0, $2, $1;", *intrinsics.interleaved_registers(multipliers))
-        for patch in itertools.batched(parts, len(parts) // len(patches)):
-            codes, scales, *zeros = map(intrinsics.interleaved_registers, patch)
-            if format.scales.shortfall:
-                scales = [times(scale, _power_of_two(format.scales.shortfall)) for scale in scales]
-            pairs = scaled(codes, [times(scale, by_row) for scale in scales], *zeros, format=format)
-            for upper, lower, next_upper, next_lower in itertools.batched(pairs, 4):
-                yield _to_e4m3(upper, next_upper)
-                yield _to_e4m3(lower, next_lower)
-
-    multipliers = 2.0 ** (format.codes.shortfall - E4M3.shortfall) / row_units
-    arguments = [[multipliers], *(part for words in patches for part in spread(words, format))]
-    return intrinsics.operand_from_registers(registers, arguments, [WGMMA.reduce(1), *_layouts(format) * 2], FP8)
 
 
 def spread(words: Words, format: Format) -> list[list[jax.Array]]:
@@ -101,23 +76,6 @@ def scaled(
         if format.codes == UINT4:  # Code and zero point are both subnormals, whose difference is exact.
             pair = _with_half("sub", pair, zeros[group] if zeros else _twice(INT4_ZERO), half=row)
         yield _with_half("mul", pair, scales[group], half=row)
-
-
-def _as_weight(patches: list[Words], format: Format) -> Packed:
-    return Packed(format, jnp.stack([jnp.concatenate(jax.tree.leaves(words)) for words in patches])[None])
-
-
-def _to_e4m3(first: Register, second: Register) -> Register:
-    """Four bfloat16 below 2^-111 as four E4M3. A shift and a half move each magnitude, rounded, to its upper byte."""
-    ptx = """{
-        .reg .b32 moved<2>, magnitudes, signs;
-        mad.lo.u32 moved0, $1, 16, 0x00800080;
-        mad.lo.u32 moved1, $2, 16, 0x00800080;
-        prmt.b32 magnitudes, moved0, moved1, 0x7531;
-        prmt.b32 signs, $1, $2, 0x7531;
-        lop3.b32 $0, signs, 0x80808080, magnitudes, 0xEA;
-    }"""
-    return intrinsics.compute(ptx, first, second)
 
 
 def _layouts(format: Format) -> list[Layout]:

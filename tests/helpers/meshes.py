@@ -20,6 +20,7 @@ from msa_jax.weights.layers import read_ahead
 from msa_jax.weights.load import Checkpoint, stored_formats
 from msa_jax.weights.parameters import parameters
 from msa_jax.weights.placing import shard_model
+from pallas_kernels.products.folded import Folded
 from pallas_kernels.products.packed import Packed
 from tests.helpers.overrides import override
 
@@ -156,6 +157,21 @@ def packed_slabs(source):
     return {
         "packed": [name for name, weight in loaded.items() if isinstance(weight, Packed)],
         "differ": [name for name in loaded if not jax.tree.all(jax.tree.map(same, loaded[name], expected[name]))],
+    }
+
+
+def in_fp8(source):
+    """The folded weights that differ from one device's, and the scores of a prompt on both."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    alone, spread = (engine(source, mesh, activation_dtype="float8_e4m3fn") for mesh in (None, make_mesh(2, 2)))
+    whole, cut = parameters(alone.model), parameters(spread.model)
+    by_columns = [name for name in whole if name.endswith(("down", "out.weight"))]
+    assert all(isinstance(cut[name], Folded) for name in by_columns)
+    return {
+        "differ": [
+            name for name in by_columns if not jax.tree.all(jax.tree.map(np.array_equal, whole[name], cut[name]))
+        ],
+        "scores": [llm.score([PROMPTS[2]])[0] for llm in (alone, spread)],
     }
 
 

@@ -30,15 +30,19 @@ class StandIn:
         self.plans = []
 
     def launch(self, plan):
-        self.launch_layers(plan)
+        self.prepare_layers(plan)
         return self.launch_next_tokens(plan, [None] * self.num_ranks)
 
-    def launch_layers(self, plan):
+    def prepare_layers(self, plan):
         self.plans.append(plan)
         self._packed = [
             (pack(spans, plan.bucket, self.sizes, self.num_pages), pack_embeddings(spans, plan.bucket, 1, np.int32))
             for spans in plan.by_rank
         ]
+        return self.launch_layers
+
+    def launch_layers(self):
+        """Here the second half does all the work."""
 
     def launch_next_tokens(self, plan, forbidden):
         return [

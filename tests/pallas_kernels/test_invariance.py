@@ -16,6 +16,7 @@ from pallas_kernels.attention import attend_mgpu
 from pallas_kernels.logits import logits
 from pallas_kernels.norm import add_and_norm
 from pallas_kernels.options import H100, Options
+from pallas_kernels.products.folded import fold
 from pallas_kernels.router import choose_experts, choose_mgpu
 from pallas_kernels.timing import normal
 from tests.helpers.options import on_gpu
@@ -57,10 +58,10 @@ def test_linear(kind, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["mxfp8", "nvfp4"])
-def test_experts(kind):
+@pytest.mark.parametrize(("kind", "lay_out"), [("mxfp8", pk.pack), ("nvfp4", pk.pack), ("nvfp4", fold)])
+def test_experts(kind, lay_out):
     rng = np.random.default_rng(0)
-    gate_up, down = (pk.pack(random_weight(rng, shape, kind)[0]) for shape in ((8, 256, 6144), (8, 6144, 128)))
+    gate_up, down = (lay_out(random_weight(rng, shape, kind)[0]) for shape in ((8, 256, 6144), (8, 6144, 128)))
     ids, shares = jnp.asarray(rng.random((ROWS, 8)).argsort()[:, :2]), jnp.asarray(rng.random((ROWS, 2)))
 
     def operation(x, ids, shares):
@@ -68,6 +69,13 @@ def test_experts(kind):
         return pk.expert_mlp(x, ids, shares, gate_up, down, live, shared=shared, backend=invariant("mosaic"))
 
     assert_rows_stand_alone(operation, normal(0, (ROWS, 6144), BF16), ids, shares, counts=(1, 16, 300))
+
+
+@pytest.mark.gpu
+def test_linear_in_fp8():
+    weight = fold(random_weight(np.random.default_rng(0), (1280, 6144), "mxfp8")[0])
+    operation = functools.partial(pk.linear, weight=weight, backend=invariant("mosaic"))
+    assert_rows_stand_alone(operation, normal(0, (ROWS, 6144), BF16))
 
 
 @pytest.mark.gpu
@@ -154,8 +162,6 @@ def test_what_cannot_be_promised_is_refused():
         with pytest.raises(ValueError, match="invariant=True needs the Mosaic kernels on a Hopper GPU"):
             dataclasses.replace(options, invariant=True)
     options, x = dataclasses.replace(Options.for_device(H100), invariant=True), jnp.ones((1, 96), BF16)
-    with pytest.raises(ValueError, match="invariant=True rules out activation_dtype"):
-        dataclasses.replace(options, activation_dtype="float8_e4m3fn")
     with pytest.raises(ValueError, match=r"linear: invariant=True needs the Mosaic kernel.* multiples of 64"):
         pk.linear(x, x, backend=options)
     with pytest.raises(ValueError, match=r"add_and_norm: invariant=True needs the Mosaic kernel.* hidden is 96"):

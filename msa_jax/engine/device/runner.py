@@ -79,6 +79,12 @@ def _for_host(mesh: Mesh | None, results: Any) -> Any:
     return Collectives(mesh).gather(jax.tree.map(lambda x: jnp.copy(x)[None], results), DATA)
 
 
+def _fetched[T](arrays: T) -> T:
+    for leaf in jax.tree.leaves(arrays):
+        leaf.copy_to_host_async()
+    return arrays
+
+
 def _parts(most: Needs, bucket: Bucket) -> list[Needs]:
     """Between them, these use every program that a call of the bucket can use if it needs no more than `most`."""
     if bucket.steps > 1:
@@ -154,7 +160,7 @@ class Runner:
         """Start a call, and the copy of its results to the host. `needs` overrides the plan's own."""
         bucket = plan.bucket
         if bucket.steps == 1:
-            self.launch_layers(plan, needs)
+            self.prepare_layers(plan, needs)()
             return self.launch_next_tokens(plan, None, needs)
         self._send_batch(plan)
         state, results = self._call(bucket, needs or plan.needs)()
@@ -162,23 +168,30 @@ class Runner:
         self._buffers["results", bucket] = results._replace(chosen=None)
         if results.chosen is not None:
             self._buffers["chosen", bucket] = results.chosen
-        return self._to_host(results)
+        return self._to_host(results, plan)
 
-    def launch_layers(self, plan: Plan, needs: Needs | None = None) -> None:
-        """Start the first half of a call of one step. `launch_next_tokens` must follow."""
+    def prepare_layers(self, plan: Plan, needs: Needs | None = None) -> Callable[[], None]:
+        """Returns what starts the first half of a call of one step. It reads no request, so those may change meanwhile.
+
+        `launch_next_tokens` must follow.
+        """
         bucket, spans = plan.bucket, plan.spans
         self._send_batch(plan)
         if any(span.forced for span in spans):
             self._send_tapes(plan)
-        caches, outputs = self._layers(plan, needs or plan.needs)()
-        self.state = self.state._replace(caches=caches)
-        self._buffers["activations", _rung(bucket)] = outputs.activations
-        if outputs.chosen is not None:
-            self._buffers["chosen", _rung(bucket)] = outputs.chosen
-        for span in spans:
-            if span.rules_state is not None:
-                request = span.request
-                self._seat_rules(request.rules, span.rules_state, request.rank, request.seat)
+        layers, ruled = self._layers(plan, needs or plan.needs), [s for s in spans if s.rules_state is not None]
+        to_seat = [(span.request.rules, span.rules_state, span.request.rank, span.request.seat) for span in ruled]
+
+        def launch() -> None:
+            caches, outputs = layers()
+            self.state = self.state._replace(caches=caches)
+            self._buffers["activations", _rung(bucket)] = outputs.activations
+            if outputs.chosen is not None:
+                self._buffers["chosen", _rung(bucket)] = outputs.chosen
+            for each in to_seat:
+                self._seat_rules(*each)
+
+        return launch
 
     def launch_next_tokens(
         self, plan: Plan, forbidden: Sequence[np.ndarray] | None, needs: Needs | None = None
@@ -193,7 +206,8 @@ class Runner:
         self._buffers["results", bucket] = results
         if needs.recording:
             results = results._replace(chosen=self._buffers["chosen", _rung(bucket)])
-        return self._to_host(results)._replace(scores=self._to_host(self._score(bucket)()) if needs.scores else None)
+        launched = self._to_host(results, plan)
+        return launched._replace(scores=_fetched(self._copy(self._score(bucket)()))) if needs.scores else launched
 
     def read(self, launched: Results) -> list[Results]:
         """Wait for a call, and return each rank's results."""
@@ -273,11 +287,13 @@ class Runner:
     def _compiled(self, function: Any, static: tuple, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
         return _small_program(self._compiler, function, static, inputs, outputs, donate)
 
-    def _to_host(self, results: Any) -> Any:
-        results = self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
-        for leaf in jax.tree.leaves(results):
-            leaf.copy_to_host_async()
-        return results
+    def _to_host(self, results: Results, plan: Plan) -> Results:
+        """Each array costs the host a transfer, so log-probabilities that nobody asked for stay behind."""
+        results, wanted = self._copy(results), any(span.request.params.logprobs is not None for span in plan.spans)
+        return _fetched(results if wanted else results._replace(logprobs=None))
+
+    def _copy(self, results: Any) -> Any:
+        return self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
 
     def _send_batch(self, plan: Plan) -> None:
         self.calls[plan.bucket] += 1

@@ -11,6 +11,7 @@ from msa_jax.model import Transformer
 from msa_jax.model.adapter import has_adapter
 from msa_jax.weights.adapters.lora import factors_of
 from msa_jax.weights.checksums import checksums
+from msa_jax.weights.folding import activation_dtype_of
 
 
 def model_digest(llm: LLM) -> str:
@@ -24,7 +25,7 @@ def additions(llm: LLM) -> list[Any]:
     """What else a model's digest holds. Each counts only where it is used, so that a job without it still resumes."""
     adapter = _adapter_digests(llm.model) if has_adapter(llm.model) else None
     invariance = "invariant" if llm.model.invariant else None
-    return [x for x in (adapter, llm.engine.runner.options.activation_dtype, invariance) if x is not None]
+    return [x for x in (adapter, activation_dtype_of(llm.model), invariance) if x is not None]
 
 
 def _adapter_digests(model: Transformer) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import collections
 import itertools
 import random
+import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -160,15 +162,32 @@ def test_while_a_long_prompt_is_read_every_running_request_gets_a_token_in_every
     assert [plan.bucket.steps for plan in engine.runner.plans] == [1, 4] + [1] * 25 + [4]
 
 
-def test_a_steps_layers_are_launched_before_the_host_waits_for_the_tokens_that_its_masks_follow():
-    engine, events = stand_in_engine(Sizes(PAGE, MAX_LEN, 2, 8, vocab_size=VOCAB), 20), mock.Mock()
+def test_a_steps_masks_are_made_while_its_layers_are_launched():
+    """Each waits for the other, so either order of the two on one thread would time out."""
+    engine = stand_in_engine(Sizes(PAGE, MAX_LEN, 2, 8, vocab_size=VOCAB), 20)
+    meeting = threading.Barrier(2, timeout=20)
     guided = Request([1, 2], SamplingParams(3), guide=NoRepeats(2))
-    for owner, name in (engine.runner, "launch_layers"), (engine.runner, "read"), (guided.guide, "masks"):
-        events.attach_mock(spy := mock.Mock(side_effect=getattr(owner, name)), name)
-        setattr(owner, name, spy)
+
+    def masks(drafts):
+        meeting.wait()
+        return [None]
+
+    engine.runner.launch_layers = meeting.wait
+    guided.guide.masks = mock.Mock(side_effect=masks)
     list(engine.run([guided, Request([3], SamplingParams(3))]))
-    later_step = ["launch_layers", "read", "masks"]
-    assert [call[0] for call in events.mock_calls] == ["launch_layers", "masks", *later_step * 2, "read"]
+    assert (guided.finish_reason, guided.guide.masks.call_count) == ("length", 3)
+
+
+def test_after_an_interrupted_launch_the_engine_starts_over_only_once_the_guides_are_done():
+    engine, order = stand_in_engine(Sizes(PAGE, MAX_LEN, 2, 8, vocab_size=VOCAB), 20), []
+    guided = Request([1, 2], SamplingParams(3), guide=NoRepeats(2))
+    guided.guide.masks = lambda drafts: time.sleep(0.1) or order.append("masks") or [None]
+    engine.runner.launch_layers = mock.Mock(side_effect=KeyboardInterrupt)
+    engine.runner.restore = lambda: order.append("restore")
+    engine.submit(guided)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert engine.step() == [guided] and order == ["masks", "restore"]
 
 
 def test_among_many_guides_one_that_raises_fails_only_its_own_request():

@@ -1,27 +1,27 @@
-"""Products with `activation_dtype="float8_e4m3fn"`, held to the same rounding done in float64."""
+"""Products with folded weights, held to the same rounding done in float64."""
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.products import fp8, fp8_mgpu, linears
-from tests.helpers.options import on_a_small_gpu
+from pallas_kernels.products import linears
+from pallas_kernels.products.folded import can_fold, fold
+from tests.helpers.options import on_a_small_gpu, on_gpu
 from tests.helpers.paged import BF16, FP8, relative_error, rounded
 from tests.helpers.random_weights import FORMATS, random_weight
+
+KINDS = ["mxfp8", "nvfp4", "mxfp4"]
 
 
 @pytest.fixture
 def in_fp8(backend):
     if pk.Options.of(backend).backend == "triton":
         pytest.skip("only Hopper's kernels multiply in FP8")
-    return with_fp8(backend)
-
-
-def with_fp8(backend):
-    return dataclasses.replace(pk.Options.of(backend), activation_dtype="float8_e4m3fn")
+    return backend
 
 
 def tokens_in_fp8(x):
@@ -30,21 +30,21 @@ def tokens_in_fp8(x):
 
 
 def weight_in_fp8(rng, shape, kind):
-    """The weight, and its values rounded to four significant bits. None here is small enough to be subnormal."""
+    """The folded weight, and its values rounded to four significant bits."""
     weight, values = random_weight(rng, shape, kind)
     row_scales = 1 if weight.row_scales is None else np.float64(weight.row_scales)[..., None]
-    fraction, exponent = np.frexp(values / row_scales)
-    return weight, np.sign(fraction) * np.floor(np.abs(fraction) * 16 + 0.50001) / 16 * 2.0**exponent * row_scales
+    fraction, exponent = np.frexp(np.float32(values / row_scales))
+    return fold(weight), np.rint(fraction * 16) / 16 * 2.0**exponent * row_scales
 
 
 def check_linears(options, kind, tokens, rows, columns):
     rng = np.random.default_rng(0)
     x = rounded(rng.normal(size=(tokens, columns)) * 10.0 ** rng.uniform(-6, 6, (tokens, 1)), BF16)
-    x[3] = 0
+    x[3:4] = 0
     weights, values = zip(*(weight_in_fp8(rng, (count, columns), kind) for count in rows), strict=True)
     for got, weight in zip(linears(jnp.asarray(x, BF16), weights, backend=options), values, strict=True):
         got, want = np.float64(got), tokens_in_fp8(x) @ weight.T
-        assert not got[3].any()
+        assert not got[3:4].any()
         # Each token counts the same. One that was left in bfloat16 would be off by 0.026.
         sizes = np.maximum(np.linalg.norm(want, axis=1, keepdims=True), 1e-30)
         assert relative_error(got / sizes, want / sizes) < 8e-3
@@ -74,61 +74,100 @@ def check_experts(options, kind, tokens, experts, hidden, inner):
     assert relative_error(got[live], want[live]) < 2e-2
 
 
-@pytest.mark.parametrize("kind", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("kind", KINDS[:2])
 def test_linear(in_fp8, kind):
-    check_linears(in_fp8, kind, 260, [64], 256)
+    check_linears(in_fp8, kind, 20, [64], 256)
 
 
-def test_experts(in_fp8):
-    check_experts(in_fp8, "nvfp4", 256, experts=2, hidden=256, inner=128)
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_experts(in_fp8, tokens):
+    check_experts(in_fp8, "nvfp4", tokens, experts=2, hidden=256, inner=128)
 
 
-@pytest.mark.parametrize("kind", FORMATS[1:])
-def test_the_units_of_a_packed_weight_are_the_definitions(kind):
-    weight, values = random_weight(np.random.default_rng(0), (2, 128, 192), kind)
-    codes, units = fp8.rounded(dataclasses.replace(weight, row_scales=None))
-    np.testing.assert_array_equal(fp8_mgpu.row_units(pk.pack(weight)), units)
-    codes, units = fp8.rounded(weight)
-    assert relative_error(np.float64(codes) * np.float64(units)[..., None], values) < (1e-6 if "mx" in kind else 0.03)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lay_out", [pk.pack, lambda weight: weight], ids=["packed", "unpacked"])
+def test_folding_changes_only_values_far_below_their_rows_largest(kind, lay_out):
+    weight, values = random_weight(np.random.default_rng(0), (2, 128, 256), kind)
+    folded, largest = fold(lay_out(weight)), np.abs(values).max(axis=-1, keepdims=True)
+    assert (folded.shape, folded.kind) == (weight.shape, "mxfp8" if kind == "mxfp8" else "nvfp4")
+    errors = np.abs(np.float64(folded.dequantize()) - values) / largest
+    assert errors.max() < 2**-12 and errors[np.abs(values) > 2**-10 * largest].max() < 1e-7
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("mxfp8", 255), ("bf16", 256)])
-def test_a_small_or_unquantized_product_keeps_its_bits(kind, tokens):
-    rng = np.random.default_rng(0)
-    x, (weight, _) = jnp.asarray(rng.normal(size=(tokens, 128)), BF16), random_weight(rng, (64, 128), kind)
-    np.testing.assert_array_equal(pk.linear(x, weight, backend=with_fp8("auto")), pk.linear(x, weight))
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_outlier_or_a_group_of_zeros_leaves_the_rest_of_its_row(kind):
+    weight, _ = random_weight(np.random.default_rng(0), (64, 256), kind)
+    usual, outlying, largest = (0.1, 400, 448) if kind == "nvfp4" else (110, 122, 200)
+    scales = jnp.full_like(weight.scales, usual).at[0, 0].set(outlying).at[1, 0].set(largest)
+    zeros = weight.codes.shape[1] // scales.shape[1]
+    weight = dataclasses.replace(weight, codes=weight.codes.at[1, :zeros].set(0), scales=scales)
+    got, want = np.float64(fold(weight).dequantize()), np.float64(weight.dequantize())
+    assert relative_error(got[0, 32:], want[0, 32:]) < 0.2
+    np.testing.assert_allclose(got[1], want[1], atol=1e-5 * np.abs(want[1]).max())
 
 
-@pytest.mark.parametrize("kind", FORMATS[1:3])
+def test_what_can_be_folded():
+    weights = {kind: random_weight(np.random.default_rng(0), (64, 128), kind)[0] for kind in FORMATS}
+    assert [kind for kind, weight in weights.items() if can_fold(weight, (64, 128))] == KINDS
+    assert not any(can_fold(weights["mxfp8"], part) for part in [(32, 128), (64, 64)])
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
 def test_a_nan_in_a_weight_reaches_its_output(in_fp8, kind):
     weight, _ = random_weight(np.random.default_rng(0), (64, 128), kind)
     name = "scales" if kind == "nvfp4" else "codes"
     weight = dataclasses.replace(weight, **{name: getattr(weight, name).at[5, 3].set(jnp.nan)})
-    finite = np.isfinite(np.float32(pk.linear(jnp.ones((256, 128), BF16), weight, backend=in_fp8)))
-    np.testing.assert_array_equal(finite[0], np.arange(64) != 5)
+    for folded in fold(weight), fold(pk.pack(weight)):
+        finite = np.isfinite(np.float32(pk.linear(jnp.ones((8, 128), BF16), folded, backend=in_fp8)))
+        np.testing.assert_array_equal(finite[0], np.arange(64) != 5)
+
+
+def test_a_weight_beside_a_folded_one_keeps_its_bits():
+    rng = np.random.default_rng(0)
+    x, (weight, _) = jnp.asarray(rng.normal(size=(3, 128)), BF16), random_weight(rng, (64, 128), "mxfp8")
+    exact, rounded_ = linears(x, [weight, fold(weight)])
+    np.testing.assert_array_equal(exact, pk.linear(x, weight))
+    assert 0.01 < relative_error(rounded_, np.float64(exact)) < 0.05
+
+
+def test_a_gradient_is_that_of_the_exact_product(in_fp8):
+    rng = np.random.default_rng(0)
+    weight, values = random_weight(rng, (64, 128), "nvfp4")
+    x, d_out = (rounded(rng.normal(size=(8, width)) * 1e-6, BF16) for width in (128, 64))
+    _, backward = jax.vjp(lambda x: pk.linear(x, fold(weight), backend=in_fp8), jnp.asarray(x, BF16))
+    assert relative_error(backward(jnp.asarray(d_out, BF16))[0], d_out @ values) < 5e-3
+
+
+def test_triton_refuses_a_folded_weight():
+    weight = fold(random_weight(np.random.default_rng(0), (64, 128), "mxfp8")[0])
+    with pk.explain() as decisions:
+        pk.linear(jnp.ones((1, 128), BF16), weight, backend=on_gpu((8, 0)))
+    assert "only Hopper's kernels multiply in FP8" in str(*decisions)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", FORMATS[1:])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_kernel_rounds_every_weight_as_defined(kind):
-    weight, _ = random_weight(np.random.default_rng(0), (128, 256), kind)
-    codes, units = fp8.rounded(weight)
-    got = pk.linear(448 * jnp.eye(256, dtype=BF16), weight, backend=with_fp8("mosaic"))
-    np.testing.assert_allclose(np.float64(got).T / 448, np.float64(codes) * np.float64(units)[:, None], rtol=2**-8)
+    weight, values = weight_in_fp8(np.random.default_rng(0), (128, 256), kind)
+    got = pk.linear(448 * jnp.eye(256, dtype=BF16), weight, backend="mosaic")
+    largest = np.abs(values).max(axis=1, keepdims=True)
+    np.testing.assert_allclose(np.float64(got).T / 448 / largest, values / largest, rtol=2**-8, atol=2**-12)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", FORMATS[1:3])
+@pytest.mark.parametrize("kind", KINDS[:2])
 @pytest.mark.parametrize(
-    ("tokens", "rows", "columns"), [(300, [1280, 256], 6144), (427, [9216, 640], 1024), (1100, [6144], 384)]
+    ("tokens", "rows", "columns"),
+    [(1, [6144], 1024), (5, [1280], 384), (16, [1280, 256], 6144), (427, [9216, 640], 3072), (1100, [6144], 384)],
 )
 def test_linear_at_m3s_width(kind, tokens, rows, columns):
-    check_linears(with_fp8("mosaic"), kind, tokens, rows, columns)
+    check_linears("mosaic", kind, tokens, rows, columns)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", FORMATS[1:])
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 384), (40, 384), (700, 384), (700, 1536)])
 @pytest.mark.parametrize("small_gpu", [False, True])
-def test_experts_at_a_share_of_m3s_width(kind, small_gpu):
-    options = with_fp8(on_a_small_gpu("mosaic") if small_gpu else "mosaic")
-    check_experts(options, kind, 700, experts=8, hidden=2048, inner=384)
+def test_experts_at_a_share_of_m3s_width(kind, tokens, inner, small_gpu):
+    options = on_a_small_gpu("mosaic") if small_gpu else "mosaic"
+    check_experts(options, kind, tokens, experts=8, hidden=2048, inner=inner)

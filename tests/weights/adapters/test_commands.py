@@ -1,7 +1,6 @@
 """An adapter in `LLM`, in a job's stamp and in the commands."""
 
 import contextlib
-import dataclasses
 import shutil
 from pathlib import Path
 
@@ -41,9 +40,8 @@ def test_a_jobs_stamp_covers_the_adapter(tmp_path):
 
 
 @pytest.mark.parametrize("stored", ["results.jsonl", "results-v2.jsonl", None])
-@pytest.mark.parametrize("change", ["adapter", "activation_dtype"])
-def test_a_job_does_not_resume_with_an_adapter_or_in_fp8(tmp_path, stored, change):
-    """Without either, the stored jobs do resume: see `tests/stored`."""
+def test_a_job_does_not_resume_with_an_adapter(tmp_path, stored):
+    """Without one, the stored jobs do resume: see `tests/stored`."""
     model, params, prompts = load_model(STORED / "model"), SamplingParams(max_tokens=3), STORED / "prompts.jsonl"
     output, (_, digest) = tmp_path / "results.jsonl", survey(prompts)
 
@@ -55,9 +53,7 @@ def test_a_job_does_not_resume_with_an_adapter_or_in_fp8(tmp_path, stored, chang
         shutil.copy(STORED / stored, output)
     else:
         run(small_llm(model))
-    before, llm = output.read_bytes(), small_llm(trained(model) if change == "adapter" else model)
-    if change == "activation_dtype":
-        llm.engine.runner.options = dataclasses.replace(llm.engine.runner.options, activation_dtype="float8_e4m3fn")
+    before, llm = output.read_bytes(), small_llm(trained(model))
     with pytest.raises(ValueError, match="holds results from another model, adapter, invariance or dtype"):
         run(llm)
     assert output.read_bytes() == before

@@ -1,0 +1,76 @@
+"""`LLM(activation_dtype="float8_e4m3fn")`. The products themselves are in `tests/pallas_kernels/products`."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from msa_jax import LLM, load_model, save_model
+from msa_jax.serving.jobs.digests import additions
+from msa_jax.weights.folding import activation_dtype_of
+from msa_jax.weights.parameters import parameters
+from pallas_kernels.products.folded import Folded
+from tests.engine.device.test_rehearsal import assert_rehearsed
+from tests.helpers.checkpoints import torch_logits, write_m3
+from tests.helpers.meshes import PROMPTS, engine
+from tests.helpers.quantized import quantize
+from tests.parallel.test_meshes import results, start
+
+FP8, PROMPT = "float8_e4m3fn", PROMPTS[2]
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    """Two `model` ranks leave 128 columns of each weight but the shared expert's last, which cannot be folded."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "shared_intermediate_size": 64, "head_dim": 64}
+    source = write_m3(tmp_path_factory.mktemp("m3"), sparse=(1,), moe=(1,), block_size=8, num_local_experts=4, **sizes)
+    return quantize(source, tmp_path_factory.mktemp("twins"), "nvfp4")
+
+
+@pytest.fixture(scope="module")
+def llm(twins):
+    return engine(twins[0], None, activation_dtype=FP8)
+
+
+def scores(llm):
+    return np.array(llm.score([PROMPT])[0])
+
+
+def test_scores_move_a_little_from_transformers(llm, twins):
+    folded = {name for name, weight in parameters(llm.model).items() if isinstance(weight, Folded)}
+    assert {"layers.0.mlp.gate_up", "layers.0.mlp.down", "layers.0.attention.out.weight"} <= folded
+    assert "layers.0.mlp.shared.down.weight" not in folded
+    want = special.log_softmax(torch_logits(twins[1], PROMPT), axis=-1)[np.arange(len(PROMPT) - 1), PROMPT[1:]]
+    assert 0.005 < np.median(np.abs(scores(llm) - want)) < 0.1
+
+
+def test_a_loaded_model_is_left_as_it_is_and_still_followed(llm, twins):
+    model = load_model(twins[0], "float32")
+    other = engine(model, None, activation_dtype=FP8)
+    assert activation_dtype_of(model) is None
+    np.testing.assert_array_equal(scores(other), scores(llm))
+    model.layers[0].mlp.router_bias[...] += np.array([9, 0, 0, 9], np.float32)
+    assert np.abs(scores(other) - scores(llm)).max() > 0.1
+
+
+def test_a_job_knows_of_it_and_a_save_keeps_the_values(llm, twins, tmp_path):
+    assert additions(llm) == [FP8]
+    save_model(llm.model, tmp_path / "saved")
+    saved, loaded = (parameters(load_model(folder))["layers.0.mlp.down"] for folder in (tmp_path / "saved", twins[0]))
+    np.testing.assert_allclose(saved.dequantize(), loaded.dequantize(), rtol=1e-6)
+
+
+def test_the_programs_that_compile_during_the_load_are_the_right_ones(twins):
+    assert_rehearsed(twins[0], num_pages=7, activation_dtype=FP8)
+
+
+def test_a_mesh_folds_as_one_device_does(twins):
+    (result,) = results(start("in_fp8", twins[0]))
+    assert not result["differ"]
+    assert np.median(np.abs(np.subtract(*result["scores"]))) < 0.1  # Each rank rounds its own columns of a token.
+
+
+def test_other_dtypes_and_triton_are_refused():
+    with pytest.raises(ValueError, match="activation_dtype='int8' must be"):
+        LLM(activation_dtype="int8")
+    with pytest.raises(ValueError, match="Triton's kernels have no products in FP8"):
+        LLM(activation_dtype=FP8, backend="triton")
