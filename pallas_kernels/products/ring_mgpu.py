@@ -21,6 +21,7 @@ from pallas_kernels import intrinsics, mosaic
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import fp8_mgpu, rows_mgpu, transposed_mgpu
 from pallas_kernels.products import widen_mgpu as widen
+from pallas_kernels.products.folded import FoldedFormat
 from pallas_kernels.products.packed import PATCH
 from pallas_kernels.products.tasks import Scratch, Task
 from pallas_kernels.products.tiling import Tiling
@@ -101,11 +102,13 @@ class _Ring:
         def words_of(nth: int) -> Any:
             return self._words(slot, consumer * len(sums) + places[nth][1], places[nth][0])
 
-        words = [words_of(0)]
+        # The compiler moves no load across a WGMMA, so each one's words are asked for one ahead. But eight folded bits
+        # are loaded into the very registers that the same WGMMA of the step before may still be reading.
+        ahead = 0 if after_each and self.task.weight.format == FoldedFormat(bits=8) else 1
+        words = [*map(words_of, range(ahead))]
         for nth, (column, s) in enumerate(places):
-            # The compiler moves no load across a WGMMA, so each one's words are asked for one ahead.
-            if nth + 1 < len(places):
-                words.append(words_of(nth + 1))
+            if nth + ahead < len(places):
+                words.append(words_of(nth + ahead))
             plgpu.wgmma(sums[s], self._operand(words[nth]), self._tokens(slot, column))
             if after_each:
                 after_each(nth)

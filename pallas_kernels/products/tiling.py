@@ -196,7 +196,7 @@ def choose(
         slices=slices,
         repeats=repeats,
         splits=splits,
-        depth=_largest_divisor(operands, most_depth // shape.patches),
+        depth=_largest_divisor(operands, pl.cdiv(most_depth, shape.patches)),
         staged=1 if gated or size >= LARGE_TILE else slices,
         narrow=limits.narrow if ragged and splits == 1 else (),
     )

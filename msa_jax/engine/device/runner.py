@@ -79,12 +79,6 @@ def _for_host(mesh: Mesh | None, results: Any) -> Any:
     return Collectives(mesh).gather(jax.tree.map(lambda x: jnp.copy(x)[None], results), DATA)
 
 
-def _fetched[T](arrays: T) -> T:
-    for leaf in jax.tree.leaves(arrays):
-        leaf.copy_to_host_async()
-    return arrays
-
-
 def _parts(most: Needs, bucket: Bucket) -> list[Needs]:
     """Between them, these use every program that a call of the bucket can use if it needs no more than `most`."""
     if bucket.steps > 1:
@@ -168,7 +162,7 @@ class Runner:
         self._buffers["results", bucket] = results._replace(chosen=None)
         if results.chosen is not None:
             self._buffers["chosen", bucket] = results.chosen
-        return self._to_host(results, plan)
+        return self._to_host(results)
 
     def prepare_layers(self, plan: Plan, needs: Needs | None = None) -> Callable[[], None]:
         """Returns what starts the first half of a call of one step. It reads no request, so those may change meanwhile.
@@ -206,8 +200,7 @@ class Runner:
         self._buffers["results", bucket] = results
         if needs.recording:
             results = results._replace(chosen=self._buffers["chosen", _rung(bucket)])
-        launched = self._to_host(results, plan)
-        return launched._replace(scores=_fetched(self._copy(self._score(bucket)()))) if needs.scores else launched
+        return self._to_host(results)._replace(scores=self._to_host(self._score(bucket)()) if needs.scores else None)
 
     def read(self, launched: Results) -> list[Results]:
         """Wait for a call, and return each rank's results."""
@@ -287,13 +280,11 @@ class Runner:
     def _compiled(self, function: Any, static: tuple, inputs: tuple, outputs: Any, donate: tuple = ()) -> Any:
         return _small_program(self._compiler, function, static, inputs, outputs, donate)
 
-    def _to_host(self, results: Results, plan: Plan) -> Results:
-        """Each array costs the host a transfer, so log-probabilities that nobody asked for stay behind."""
-        results, wanted = self._copy(results), any(span.request.params.logprobs is not None for span in plan.spans)
-        return _fetched(results if wanted else results._replace(logprobs=None))
-
-    def _copy(self, results: Any) -> Any:
-        return self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
+    def _to_host(self, results: Any) -> Any:
+        results = self._compiled(_for_host, (self.mesh,), (OWN,), FOR_HOST)(results)
+        for leaf in jax.tree.leaves(results):
+            leaf.copy_to_host_async()
+        return results
 
     def _send_batch(self, plan: Plan) -> None:
         self.calls[plan.bucket] += 1

@@ -29,6 +29,13 @@ def tokens_in_fp8(x):
     return rounded(x / scales, FP8) * scales
 
 
+def without_ties(x):
+    """In bfloat16. A token's largest value becomes a prime times a power of two, so no other is scaled onto a tie."""
+    x = rounded(x, BF16)
+    x[:, 0] = 251 * 2 ** np.ceil(np.log2(np.abs(x).max(axis=1) / 251))
+    return x
+
+
 def weight_in_fp8(rng, shape, kind):
     """The folded weight, and its values rounded to four significant bits."""
     weight, values = random_weight(rng, shape, kind)
@@ -39,7 +46,7 @@ def weight_in_fp8(rng, shape, kind):
 
 def check_linears(options, kind, tokens, rows, columns):
     rng = np.random.default_rng(0)
-    x = rounded(rng.normal(size=(tokens, columns)) * 10.0 ** rng.uniform(-6, 6, (tokens, 1)), BF16)
+    x = without_ties(rng.normal(size=(tokens, columns)) * 10.0 ** rng.uniform(-6, 6, (tokens, 1)))
     x[3:4] = 0
     weights, values = zip(*(weight_in_fp8(rng, (count, columns), kind) for count in rows), strict=True)
     for got, weight in zip(linears(jnp.asarray(x, BF16), weights, backend=options), values, strict=True):
@@ -53,7 +60,7 @@ def check_linears(options, kind, tokens, rows, columns):
 def check_experts(options, kind, tokens, experts, hidden, inner):
     rng = np.random.default_rng(0)
     ids, live = np.minimum(rng.geometric(0.4, (tokens, 1)) - 1, experts), np.arange(tokens) != 3
-    x = rounded(rng.normal(size=(tokens, hidden)) * rng.uniform(0.2, 2, (tokens, 1)), BF16)
+    x = without_ties(rng.normal(size=(tokens, hidden)) * rng.uniform(0.2, 2, (tokens, 1)))
     shapes = (2 * inner, hidden), (hidden, inner)
     gate_up, down = (weight_in_fp8(rng, (experts, *shape), kind) for shape in shapes)
     shared = [weight_in_fp8(rng, shape, "mxfp8") for shape in shapes]
