@@ -1,7 +1,6 @@
 """Prompts in, completions out."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import importlib.util
@@ -58,23 +57,24 @@ from msa_jax.weights.placing import shard_model
 from msa_jax.weights.sources import Source, pin
 
 
-@dataclasses.dataclass
-class _Original:
-    """A user's model, of which an `LLM` runs a copy that is put on a mesh, folded for FP8, or both."""
+class _Copy:
+    """What an `LLM` runs in place of a user's model that must be put on a mesh, folded for FP8, or both."""
 
-    model: Transformer
-    mesh: Mesh | None
-    in_fp8: bool
-    copied: list[Any] = dataclasses.field(default_factory=list)
+    def __init__(self, original: Transformer, mesh: Mesh | None, in_fp8: bool) -> None:
+        self._original, self._mesh, self._in_fp8 = original, mesh, in_fp8
+        self._copied = jax.tree.leaves(nnx.state(original))
+        self.model = self._made_anew()
 
-    def copy(self) -> Transformer:
-        leaves = jax.tree.leaves(nnx.state(self.model))
-        copy = nnx.clone(self.model) if self.mesh is None else shard_model(self.model, self.mesh)
-        copy, self.copied = fold_weights(copy) if self.in_fp8 else copy, leaves
-        return copy
+    def follow(self) -> None:
+        """The original may have been trained."""
+        leaves = jax.tree.leaves(nnx.state(self._original))
+        if not all(map(operator.is_, leaves, self._copied)):
+            nnx.update(self.model, nnx.state(self._made_anew()))
+            self._copied = leaves
 
-    def has_changed(self) -> bool:
-        return not all(map(operator.is_, jax.tree.leaves(nnx.state(self.model)), self.copied))
+    def _made_anew(self) -> Transformer:
+        model = nnx.clone(self._original) if self._mesh is None else shard_model(self._original, self._mesh)
+        return fold_weights(model) if self._in_fp8 else model
 
 
 class LLM:
@@ -171,7 +171,7 @@ class LLM:
             )
 
         rehearsal = None
-        self._original: _Original | None = None
+        self._copy: _Copy | None = None
         if isinstance(source, Transformer):
             if dtype is not None and parse_dtype("dtype", dtype, MODEL_DTYPES) != source.dtype:
                 raise ValueError(f"dtype is {dtype!r}, but the model was loaded in {source.dtype}")
@@ -184,8 +184,8 @@ class LLM:
             self.model = source = with_factors(source, factors) if factors else source
             new_mesh = mesh if source.mesh is None else None
             if new_mesh is not None or (in_fp8 and foldable(source)):
-                self._original = _Original(source, new_mesh, in_fp8)
-                self.model = self._original.copy()
+                self._copy = _Copy(source, new_mesh, in_fp8)
+                self.model = self._copy.model
             sizes = sizes_for_loaded(self.model, sizes, asked)
         else:
             dtype, index_dtype, mtp = dtype or "bfloat16", index_dtype or "float8_e4m3fn", isinstance(draft, MTPDraft)
@@ -311,7 +311,7 @@ class LLM:
         if not self.engine.closed:
             self.engine.close()
             del self.model, self.frontend
-            self._original = None
+            self._copy = None
             gc.collect()
 
     def __enter__(self) -> Self:
@@ -342,8 +342,8 @@ class LLM:
         """The model may have been trained since the last call. What the old weights cached is then of no use."""
         with self.engine.lock:
             self.engine.check_open()
-            if self._original is not None and self._original.has_changed():
-                nnx.update(self.model, nnx.state(self._original.copy()))
+            if self._copy is not None:
+                self._copy.follow()
             if self.engine.runner.take_weights():
                 self.frontend.forget_prefixes()
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.options import H100
 from pallas_kernels.products import linears
 from pallas_kernels.products.folded import can_fold, fold
+from pallas_kernels.products.quantized import abstract_weight
 from tests.helpers.options import on_a_small_gpu, on_gpu
 from tests.helpers.paged import BF16, FP8, relative_error, rounded
 from tests.helpers.random_weights import FORMATS, random_weight
@@ -86,9 +88,26 @@ def test_linear(in_fp8, kind):
     check_linears(in_fp8, kind, 20, [64], 256)
 
 
-@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.parametrize("tokens", [1, 12, 130])
 def test_experts(in_fp8, tokens):
-    check_experts(in_fp8, "nvfp4", tokens, experts=2, hidden=256, inner=128)
+    """The most tokens get two consumers, which fetch them from where they lie."""
+    check_experts(on_a_small_gpu(in_fp8), "nvfp4", tokens, experts=4, hidden=256, inner=128)
+
+
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 384), (16, 384), (3072, 3072), (8192, 384)])
+def test_they_lower_at_m3s_widths(tokens, inner):
+    def layer(x, ids, routed, shared):
+        options, live = pk.Options.for_device(H100), jnp.ones(tokens, bool)
+        x = pk.expert_mlp(x, ids, jnp.ones(ids.shape), *routed, live, shared=shared, backend=options)
+        return pk.linear(x, shared[0], backend=options)
+
+    def weights(kind, *leading):
+        shapes = (*leading, 2 * inner, 6144), (*leading, 6144, inner)
+        return [jax.eval_shape(fold, abstract_weight(kind, shape, BF16)) for shape in shapes]
+
+    rows = jax.ShapeDtypeStruct((tokens, 6144), BF16), jax.ShapeDtypeStruct((tokens, 4), jnp.int32)
+    traced = jax.jit(layer).trace(*rows, weights("nvfp4", 16), weights("mxfp8"))
+    assert "msa_tokens_in_fp8" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -143,6 +162,20 @@ def test_a_gradient_is_that_of_the_exact_product(in_fp8):
     x, d_out = (rounded(rng.normal(size=(8, width)) * 1e-6, BF16) for width in (128, 64))
     _, backward = jax.vjp(lambda x: pk.linear(x, fold(weight), backend=in_fp8), jnp.asarray(x, BF16))
     assert relative_error(backward(jnp.asarray(d_out, BF16))[0], d_out @ values) < 5e-3
+
+
+def test_so_is_that_of_the_experts(in_fp8):
+    rng = np.random.default_rng(0)
+    weights = [random_weight(rng, shape, "nvfp4")[0] for shape in ((2, 256, 128), (2, 128, 128))]
+    x, ids = jnp.asarray(rng.normal(size=(8, 128)) / 30, BF16), np.arange(8)[:, None] % 2
+
+    def gradient(weights, backend):
+        def total(x):
+            return pk.expert_mlp(x, ids, np.ones((8, 1), np.float32), *weights, np.ones(8, bool), backend=backend).sum()
+
+        return jax.grad(total)(x)
+
+    assert relative_error(gradient([*map(fold, weights)], in_fp8), np.float64(gradient(weights, "reference"))) < 0.05
 
 
 def test_triton_refuses_a_folded_weight():
