@@ -142,7 +142,7 @@ def dispatch(x: jax.Array, routes: Routes, tiles: RouteShape, *, in_fp8: bool, i
         kernel,
         name="msa_dispatch",
         grid={"token": tokens},
-        out_type=[fp8_mgpu.shapes(*shape) if in_fp8 else Tokens(jax.ShapeDtypeStruct(shape, x.dtype))],
+        out_type=[fp8_mgpu.shapes(shape) if in_fp8 else Tokens(jax.ShapeDtypeStruct(shape, x.dtype))],
         reduces_across_warps=in_fp8,
         interpret=interpret,
     )(x, routes)[0]

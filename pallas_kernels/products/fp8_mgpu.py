@@ -106,19 +106,19 @@ def tokens_in_fp8(
         kernel,
         name="msa_tokens_in_fp8",
         grid={"rows": len(x) // rows},
-        out_type=[shapes(*x.shape, room)],
+        out_type=[shapes(x.shape, room)],
         reduces_across_warps=True,
         interpret=interpret,
     )(x, arguments)[0]
 
 
-def shapes(rows: int, columns: int, room: int = 0) -> Tokens:
-    return Tokens(jax.ShapeDtypeStruct((rows, columns), FP8), jax.ShapeDtypeStruct((max(rows, room),), jnp.float32))
+def shapes(shape: tuple[int, ...], room: int = 0) -> Tokens:
+    return Tokens(jax.ShapeDtypeStruct(shape, FP8), jax.ShapeDtypeStruct((max(shape[0], room),), jnp.float32))
 
 
 def rounded(x_ref: Ref, *, interpret: bool) -> Tokens:
     """A few tokens, in registers. Each lane reads four runs of four columns, which it will write as one."""
-    read, written = (_layout(*x_ref.shape, runs) for runs in (4, 1))
+    read, written = (_layout(x_ref.shape, runs) for runs in (4, 1))
     x = mosaic.load(x_ref, read).astype(jnp.float32)
     scales = fp8.token_scales(jnp.abs(x).max(axis=1))
     codes = (x * mosaic.broadcast(1 / scales, x.shape, 0, read)).astype(FP8)
@@ -138,9 +138,9 @@ def _tile_width(columns: int) -> int:
     return math.gcd(columns, LANES * GROUP)
 
 
-def _layout(rows: int, columns: int, runs: int) -> Layout:
+def _layout(shape: tuple[int, ...], runs: int) -> Layout:
     """Four lanes share 64 columns of a row, of which each has 16, in so many `runs`. Spare lanes hold copies."""
-    width = _tile_width(columns)
+    rows, width = shape[0], _tile_width(shape[1])
     warp_width = min(width, 32 * GROUP)
     warp_rows = min(rows, 32 * GROUP // warp_width)
     lanes, warps = warp_rows * warp_width // GROUP, rows * width // (warp_rows * warp_width)
