@@ -144,6 +144,7 @@ def closed_loop(results: Results) -> str:
         "1×8, 64 clients, invariant": "model:nvfp4 invariant clients",
         "4×2, 85 clients a rank, `--chunk-size 684`": "job:4x2",
         "8×1, 43 clients a rank, `--chunk-size 342`": "job:8x1",
+        "The same, with FP8 activations": "job:8x1 fp8",
     }
     columns = {
         "node_tokens_per_s": "Node: output tokens a second",
