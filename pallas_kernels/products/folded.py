@@ -17,11 +17,11 @@ from jax import lax
 
 from pallas_kernels.cache import FP8, FP8_MAX, round_to
 from pallas_kernels.products.packed import PATCH, reordered
-from pallas_kernels.products.quantized import Quantized, Unpacked, Weight, nibbles
+from pallas_kernels.products.quantized import GROUPS, Quantized, Unpacked, Weight, nibbles
 
 COLUMNS = 2 * PATCH
 """Of an operand. They are as many bytes of a token as a patch's are in bfloat16."""
-GROUP = 16
+GROUP = GROUPS["nvfp4"]
 SMALLEST_SCALE = 2.0**-100
 """Of a row or a token, so that one of zeros is not divided by zero."""
 _GROUP_SCALES = 2.0**-5, 72
@@ -124,7 +124,7 @@ def _unpack(weight: Folded) -> Unpacked:
     if scales is not None:
         return Unpacked(codes, scales, weight.row_scales)
     exponents = jnp.uint8(lax.bitcast_convert_type(weight.row_scales, jnp.uint32) >> 23)
-    return Unpacked(codes, exponents[..., None].repeat(codes.shape[-1] // 32, axis=-1))
+    return Unpacked(codes, exponents[..., None].repeat(codes.shape[-1] // GROUPS["mxfp8"], axis=-1))
 
 
 def _parts(words: jax.Array, format: FoldedFormat) -> tuple[jax.Array, jax.Array | None]:

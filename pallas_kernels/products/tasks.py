@@ -57,7 +57,7 @@ class Tokens(NamedTuple):
 
 
 def operand_bytes(weights: Sequence[Matrix]) -> int:
-    """The room that one WGMMA's operand of any of them need."""
+    """The room that one WGMMA's operand of any of them needs."""
     return 4 * max(w.format.words + ROW_SCALE_WORDS * w.transposed if w.format else PATCH**2 // 2 for w in weights)
 
 

@@ -1,16 +1,22 @@
 """`LLM(activation_dtype="float8_e4m3fn")`. The products themselves are in `tests/pallas_kernels/products`."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from scipy import special
 
-from msa_jax import LLM, load_model, save_model
+from msa_jax import LLM, SamplingParams, load_model, save_model
 from msa_jax.serving.jobs.digests import additions
+from msa_jax.serving.jobs.inputs import survey
+from msa_jax.serving.jobs.results import Results
+from msa_jax.serving.jobs.run import run_job
 from msa_jax.weights.folding import activation_dtype_of
 from msa_jax.weights.parameters import parameters
 from pallas_kernels.products.folded import Folded
 from tests.engine.device.test_rehearsal import assert_rehearsed
 from tests.helpers.checkpoints import torch_logits, write_m3
+from tests.helpers.job_lines import jsonl
 from tests.helpers.meshes import PROMPTS, engine
 from tests.helpers.quantized import quantize
 from tests.parallel.test_meshes import results, start
@@ -52,8 +58,23 @@ def test_a_loaded_model_is_left_as_it_is_and_still_followed(llm, twins):
     assert np.abs(scores(other) - scores(llm)).max() > 0.1
 
 
-def test_a_job_knows_of_it_and_a_save_keeps_the_values(llm, twins, tmp_path):
-    assert additions(llm) == [FP8]
+def test_a_job_does_not_resume_in_fp8(llm, twins, tmp_path):
+    prompts, output = tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
+    prompts.write_text(jsonl([{"token_ids": PROMPT}]))
+    _, digest = survey(prompts)
+
+    def run(llm):
+        with contextlib.closing(Results(output, digest)) as results:
+            run_job(llm, prompts, digest, results, SamplingParams(max_tokens=1), lambda tokens: None)
+
+    run(engine(twins[0], None))
+    before = output.read_bytes()
+    with pytest.raises(ValueError, match="holds results from another model, adapter, invariance or dtype"):
+        run(llm)
+    assert output.read_bytes() == before and additions(llm) == [FP8]
+
+
+def test_a_save_keeps_the_values(llm, twins, tmp_path):
     save_model(llm.model, tmp_path / "saved")
     saved, loaded = (parameters(load_model(folder))["layers.0.mlp.down"] for folder in (tmp_path / "saved", twins[0]))
     np.testing.assert_allclose(saved.dequantize(), loaded.dequantize(), rtol=1e-6)

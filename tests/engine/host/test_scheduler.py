@@ -165,17 +165,19 @@ def test_while_a_long_prompt_is_read_every_running_request_gets_a_token_in_every
 def test_a_steps_masks_are_made_while_its_layers_are_launched():
     """Each waits for the other, so either order of the two on one thread would time out."""
     engine = stand_in_engine(Sizes(PAGE, MAX_LEN, 2, 8, vocab_size=VOCAB), 20)
-    meeting = threading.Barrier(2, timeout=20)
+    meeting, events = threading.Barrier(2, timeout=20), mock.Mock()
     guided = Request([1, 2], SamplingParams(3), guide=NoRepeats(2))
 
-    def masks(drafts):
+    def masks(drafts, real=guided.guide.masks):
         meeting.wait()
-        return [None]
+        return real(drafts)
 
     engine.runner.launch_layers = meeting.wait
-    guided.guide.masks = mock.Mock(side_effect=masks)
+    events.read.side_effect, events.masks.side_effect = engine.runner.read, masks
+    engine.runner.read, guided.guide.masks = events.read, events.masks
     list(engine.run([guided, Request([3], SamplingParams(3))]))
-    assert (guided.finish_reason, guided.guide.masks.call_count) == ("length", 3)
+    assert guided.finish_reason == "length"
+    assert [call[0] for call in events.mock_calls] == ["masks", "read"] * 3
 
 
 def test_after_an_interrupted_launch_the_engine_starts_over_only_once_the_guides_are_done():
