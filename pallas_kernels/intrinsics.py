@@ -5,12 +5,13 @@ The interpreter skips inline code. Where that would change a result, there is a 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -104,21 +105,49 @@ def scatter(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, 
     store_each(ref, indices, values)
 
 
-def scatter_or(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
-    """`ref[indices] |= values`, on the terms of `scatter`. An index may repeat, and any order gives the same bits."""
+def scatter_to_global(ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, *, interpret: bool) -> None:
+    """The same in global memory, where a negative index writes nothing."""
+    if interpret:  # One at a time, since other CUDA blocks write the rest of `ref`.
+        order = jnp.argsort(indices < 0)
+
+        @pl.loop(0, (indices >= 0).sum())
+        def _(nth: jax.Array) -> None:
+            ref[indices[order[nth]]] = values[order[nth]]
+
+        return
+    ptx = """{
+        .reg .pred wanted; .reg .b64 at;
+        setp.ge.s32 wanted, $1, 0;
+        mad.wide.s32 at, $1, 4, $0;
+        @wanted st.global.b32 [at], $2;
+    }"""
+    _for_each(ptx, ref, indices, values, layout)
+
+
+def scatter_into(
+    ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout, how: Literal["or", "add"], *, interpret: bool
+) -> None:
+    """`ref[indices] |= values` or `+=`, in shared memory. An index may repeat, and any order gives the same bits."""
     if interpret:
         by_place = jnp.where(indices.reshape(-1, 1) == jnp.arange(ref.shape[0]), values.reshape(-1, 1), 0)
-        ref[...] |= lax.reduce_or(by_place, (0,))
+        ref[...] = (lax.reduce_or if how == "or" else lax.reduce_sum)(jnp.vstack([ref[...], by_place]), (0,))
         return
+    operation = {"or": "or.b32", "add": "add.s32"}[how]
+    ptx = f"{{ .reg .b32 at; mad.lo.u32 at, $1, 4, $0; red.shared.{operation} [at], $2; }}"
+    _for_each(ptx, ref, indices, values, layout)
+
+
+def _for_each(ptx: str, ref: Ref, indices: jax.Array, values: jax.Array, layout: Layout) -> None:
+    """Run `ptx` with the address of `ref` as `$0`, each index as `$1` and its value as `$2`."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
-    def or_each(_: mgpu.LaunchContext, ref: ir.Value, *arrays: Fragment) -> None:
+    def run(_: mgpu.LaunchContext, ref: ir.Value, *arrays: Fragment) -> None:
+        constraints = ("r" if mgpu.utils.is_smem_ref(ref) else "l") + ",r,r,~{memory}"
         for index, value in zip(*(array.registers.flat for array in arrays), strict=True):
-            ptx = "{ .reg .b32 at; mad.lo.u32 at, $1, 4, $0; red.shared.or.b32 [at], $2; }"
             operands = _address(ref), vector.extract(index, [], [0]), vector.extract(value, [], [0])
-            llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, "r,r,r,~{memory}", has_side_effects=True)
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)
 
-    or_each(ref, indices, values)
+    run(ref, indices, values)
 
 
 def copy_rows(source: Ref, rows: jax.Array, layout: Layout, target: Ref, transforms: Any, *, row_bytes: int) -> None:

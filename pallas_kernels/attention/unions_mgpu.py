@@ -90,7 +90,7 @@ def unite(
                 smem.window[run] = zeros
             intrinsics.sync_warps()
             inside = mosaic.select((ids >= first) & (ids < first + window), ids - first, window)
-            intrinsics.scatter_or(smem.window, inside, bits, _BY_CHOICE, interpret=interpret)
+            intrinsics.scatter_into(smem.window, inside, bits, _BY_CHOICE, "or", interpret=interpret)
             intrinsics.sync_warps()
 
             masks = [mosaic.load(smem.window.at[run], _BY_BLOCK) for run in runs]

@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, mosaic
-from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, dispatch, route
+from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, dispatch
+from pallas_kernels.experts.sort_mgpu import route
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.products import fp8_mgpu, rows_mgpu
 from pallas_kernels.products import product_mgpu as product
