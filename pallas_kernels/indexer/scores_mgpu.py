@@ -51,7 +51,8 @@ def block_scores(
     decode = len(index_q) * groups <= len(page_table) * 2 * WGMMA_ROWS
     most_pages = pl.cdiv(len(index_q) * groups, tile_rows) * page_table.shape[1]
     waves = 1 if decode else min(max(most_pages // (wave * SHORTEST_SHARE), 1), 4)
-    tile, first, count = _share_out(lengths, width, wave, waves)
+    page_costs = jnp.where(tiles.live * groups <= SHORT_TILE, 1, slices)
+    tile, first, count = _share_out(lengths, page_costs, width, wave, waves)
     fields = tile, tiles.request[tile], tiles.row[tile] * groups, tiles.live[tile] * groups, first, count
     work = jnp.stack(fields, axis=1)
     q_layout = plgpu.Layout.WGMMA_8BIT if pool.dtype == FP8 else mosaic.WGMMA
@@ -151,10 +152,12 @@ def _multiply_in_turn(queries: list[jax.Array], keys: Ref, use: Callable[[int, j
     return start(0, None)
 
 
-def _share_out(lengths: jax.Array, width: int, wave: int, waves: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _share_out(
+    lengths: jax.Array, page_costs: jax.Array, width: int, wave: int, waves: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Cut the tiles' pages into up to `waves` waves of even shares. Returns each one's tile, first block and length."""
-    wanted = wave * jnp.clip(lengths.sum() // (wave * SHORTEST_SHARE), 1, waves)
-    cuts = jnp.minimum(jnp.maximum(lengths * wanted // jnp.maximum(lengths.sum(), 1), 1), lengths)
+    wanted, costs = wave * jnp.clip(lengths.sum() // (wave * SHORTEST_SHARE), 1, waves), lengths * page_costs
+    cuts = jnp.minimum(jnp.maximum(costs * wanted // jnp.maximum(costs.sum(), 1), 1), lengths)
     tile, nth, used = assign(cuts, min(wave * waves + len(lengths), width * len(lengths)))
     length = pl.cdiv(lengths, jnp.maximum(cuts, 1))[tile]
     return tile, nth * length, jnp.where(used, jnp.clip(lengths[tile] - nth * length, 0, length), 0)
