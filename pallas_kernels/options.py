@@ -67,12 +67,13 @@ class Options:
     """A promise that no kernel of the program writes a weight, so each can be read while the kernel before runs."""
     branches_on_device: bool = False
     """A promise that the program is a CUDA graph, where a `lax.cond` does not make the host wait."""
+    forward_only: bool = False
+    """A promise that nothing is differentiated, so one operation may hand its tokens to another in FP8."""
 
     def __post_init__(self) -> None:
         if self.backend not in get_args(Backend):
             raise ValueError(f"backend is {self.backend!r:.80}; it must be one of {', '.join(get_args(Backend))}")
-        runs_mosaic = self.backend in ("mosaic", "interpret") or (self.backend == "auto" and self.device.is_hopper)
-        if self.invariant and not runs_mosaic:
+        if self.invariant and not self.runs_mosaic:
             raise ValueError(
                 f"invariant=True needs the Mosaic kernels on a Hopper GPU; backend is {self.backend!r} and the device "
                 f"is {self.device.kind!r}"
@@ -94,6 +95,11 @@ class Options:
 
     def with_backend(self, backend: Backend) -> "Options":
         return dataclasses.replace(self, backend=backend)
+
+    @property
+    def runs_mosaic(self) -> bool:
+        """For the calls that those kernels support."""
+        return self.backend in ("mosaic", "interpret") or (self.backend == "auto" and self.device.is_hopper)
 
     @property
     def interpret(self) -> bool:

@@ -16,6 +16,7 @@ from msa_jax.model.weights import random_weight
 from msa_jax.parallel.collectives import Collectives
 from msa_jax.parallel.mesh import DATA, MODEL, expert_axes
 from msa_jax.parallel.placement import Units
+from pallas_kernels.experts import as_multiplied
 from pallas_kernels.products.quantized import Weight
 from pallas_kernels.router import choose_experts
 from pallas_kernels.router.reference import choose_by_scores
@@ -82,10 +83,11 @@ class MoE(nnx.Module):
 
         # A device runs its experts on the rows of every `data` rank, and each rank gets its own rows back.
         # The experts of other devices fall outside the local range, and so add nothing here.
-        chosen, (rows, weights, all_live) = collectives.gather_ids(
-            context.experts, (x, weights, live), DATA, config.num_experts
-        )
         gate_up, down, shared = self.gate_up.get_value(), self.down.get_value(), self._shared_as_expert()
+        rows = as_multiplied(x, gate_up, down, backend=backend) if collectives.size(DATA) > 1 else x
+        chosen, (rows, weights, all_live) = collectives.gather_ids(
+            context.experts, (rows, weights, live), DATA, config.num_experts
+        )
         routed = (offloaded_expert_mlp if host_arrays((gate_up, down)) else pk.expert_mlp)(
             rows,
             collectives.own_experts(chosen, expert_axes(config, collectives.layout), down.shape[0]),

@@ -6,19 +6,31 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import dispatch
+from pallas_kernels.cache import BF16
 from pallas_kernels.checks import check_array, check_at_least
 from pallas_kernels.experts import backward_mgpu, grouped_mgpu, reference
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.gradients import differentiable
 from pallas_kernels.options import BackendLike, Options
 from pallas_kernels.products import at_rest, check_weight, unsupported_by_triton
+from pallas_kernels.products.folded import Folded
+from pallas_kernels.products.fp8_mgpu import tokens_in_fp8
 from pallas_kernels.products.quantized import Weight
+from pallas_kernels.products.tasks import Tokens
 
-__all__ = ["expert_mlp", "swiglu"]
+__all__ = ["as_multiplied", "expert_mlp", "swiglu"]
+
+
+def as_multiplied(x: jax.Array, gate_up: Weight, down: Weight, *, backend: BackendLike) -> jax.Array | Tokens:
+    """`x` for `expert_mlp`, already in FP8 if that would round it. The result is the same, from half the bytes."""
+    options = Options.of(backend)
+    if not (options.forward_only and options.runs_mosaic and isinstance(gate_up, Folded)):
+        return x
+    return x if grouped_mgpu.unsupported(x, gate_up, down) else tokens_in_fp8(x, interpret=options.interpret)
 
 
 def expert_mlp(
-    x: jax.Array,
+    x: jax.Array | Tokens,
     expert_ids: jax.Array,
     weights: jax.Array,
     gate_up: Weight,
@@ -34,6 +46,7 @@ def expert_mlp(
     """The weighted sum of each token's experts: `[T, hidden]` -> `[T, hidden]`.
 
     Args:
+        x: With no `shared` expert, it may be what `as_multiplied` gives for the same weights and back end.
         expert_ids: `[T, k]`. An id outside `[0, E)` adds nothing.
         weights: `[T, k]`.
         gate_up: `[E, 2 * inner, hidden]`, the gate's rows first.
@@ -43,7 +56,8 @@ def expert_mlp(
             If the kernel cannot take its width, it alone runs the reference.
         total_experts: How many the ids were chosen from, if more than these `E`. It tells what load to expect.
     """
-    op = "expert_mlp"
+    op, tokens = "expert_mlp", x
+    x = jnp.empty(x.data.shape, BF16) if isinstance(x, Tokens) else x
     check_array(op, "x", x, ("T", "hidden"))
     check_array(op, "expert_ids", expert_ids, (len(x), "k"), jnp.integer)
     check_array(op, "weights", weights, expert_ids.shape)
@@ -55,7 +69,7 @@ def expert_mlp(
         check_weight(op, "shared[0]", shared[0], (2 * shared[1].shape[1], x.shape[1]))
     total_experts = down.shape[0] if total_experts is None else total_experts
     check_at_least(op, down.shape[0], total_experts=total_experts)
-    arguments = x, expert_ids, weights, gate_up, down, live
+    arguments = tokens, expert_ids, weights, gate_up, down, live
     options = Options.of(backend)
     definition = functools.partial(reference.expert_mlp, platform=options.platform)
     matrices = [gate_up, down, *(shared or ())]

@@ -46,7 +46,7 @@ def _backward(
 ) -> tuple:
     groups = grouped_mgpu.Groups.of(expert_ids, live, down.shape[0], shared=shared is not None, **settings)
     gate_ups, downs = ([*map(matrix_of, same)] for same in zip((gate_up, down), *filter(None, [shared]), strict=True))
-    (d_inner,) = groups.project(mosaic.in_whole_tiles(d_out), downs, gather=True)
+    (d_inner,) = groups.project(d_out, downs, gather=True)
     d_halves, d_row_weights = _through_activation(halves, d_inner, groups, alpha, limit)
     d_x = groups.combine(groups.project(d_halves, gate_ups)[0], weights, live)
 

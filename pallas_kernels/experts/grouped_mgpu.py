@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import mosaic
 from pallas_kernels.experts.groups_mgpu import Groups
 from pallas_kernels.experts.reference import swiglu
 from pallas_kernels.mosaic import LANES
 from pallas_kernels.products import product_mgpu as product
 from pallas_kernels.products.folded import Folded
 from pallas_kernels.products.quantized import Quantized, Weight
-from pallas_kernels.products.tasks import Matrix
+from pallas_kernels.products.tasks import Matrix, Tokens
 
 
 def unsupported(x: jax.Array, gate_up: Weight, down: Weight) -> str | None:
@@ -37,7 +36,7 @@ SETTINGS = "total_experts", "alpha", "limit", "multiprocessors", "interpret", "i
 
 @functools.partial(jax.jit, static_argnames=(*SETTINGS, "halves", "at_rest"))
 def expert_mlp(
-    x: jax.Array,
+    x: jax.Array | Tokens,
     expert_ids: jax.Array,
     weights: jax.Array,
     gate_up: Weight,
@@ -54,6 +53,6 @@ def expert_mlp(
     groups = Groups.of(expert_ids, live, down.shape[0], shared=shared is not None, **settings)
     gate_ups, downs = ([*map(Matrix.of, same)] for same in zip((gate_up, down), *filter(None, [shared]), strict=True))
     activation = functools.partial(swiglu, alpha=alpha, limit=limit)
-    inner, *kept = groups.project(mosaic.in_whole_tiles(x), gate_ups, activation, gather=True, halves=halves)
+    inner, *kept = groups.project(x, gate_ups, activation, gather=True, halves=halves)
     out = groups.combine(groups.project(inner, downs)[0], weights, live)
     return (out, *kept) if halves else out

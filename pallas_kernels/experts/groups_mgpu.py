@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import intrinsics, mosaic
+from pallas_kernels.cache import BF16
 from pallas_kernels.experts.routes_mgpu import OneToken, RouteMap, RouteShape, combine, dispatch
 from pallas_kernels.experts.sort_mgpu import route
 from pallas_kernels.mosaic import Ref
@@ -61,7 +62,7 @@ class Groups(NamedTuple):
 
     def project(
         self,
-        x: jax.Array,
+        x: jax.Array | Tokens,
         matrices: list[Matrix],
         activation: Activation | None = None,
         *,
@@ -78,7 +79,9 @@ class Groups(NamedTuple):
         Grid: tiles of tokens, then N tiles, so the tiles of one expert run together and share it in L2.
         """
         tiles, rows = self.tiles, matrices[0].rows
-        tiling = self._tiling(matrices, x.shape[1], gated=activation is not None)
+        x = x if isinstance(x, Tokens) else Tokens(x)
+        x = x._replace(data=mosaic.in_whole_tiles(x.data)) if gather else x
+        tiling = self._tiling(matrices, x.data.shape[1], gated=activation is not None)
         early = self.at_rest and tiling.consumers == 1
         grid_tiles, name = self._grid_tiles(tiling), f"msa_experts_{'in' if gather else 'out'}"
         in_fp8 = matrices[0].in_fp8
@@ -86,7 +89,7 @@ class Groups(NamedTuple):
         if gather and (rows >= DISPATCH_FROM if tiling.consumers > 1 else in_fp8):
             tokens, gather = dispatch(x, self.routes, tiles, in_fp8=in_fp8, interpret=self.interpret), False
         else:
-            tokens = self._in_fp8(x, gather) if in_fp8 else Tokens(x)
+            tokens = self._in_fp8(x, gather) if in_fp8 else x
 
         def kernel(x: Tokens, matrices: list[Matrix], routes: Any, out: Ref, *kept: Ref, scratch: Scratch) -> None:
             def multiply(tile: jax.Array, weight: Matrix, expert: Index, count: Any, size: int = tiles.size) -> None:
@@ -128,7 +131,7 @@ class Groups(NamedTuple):
             tiling,
             name=name + "_backward" * matrices[0].transposed,
             grid={"tile": grid_tiles, "n_tile": rows // tiling.rows},
-            out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), x.dtype) for width in widths],
+            out_type=[jax.ShapeDtypeStruct((tiles.total * tiles.size, width), BF16) for width in widths],
             interpret=self.interpret,
             waits_itself=early,
         )(tokens, matrices, self.routes)
@@ -162,7 +165,7 @@ class Groups(NamedTuple):
         routed = math.ceil(self.tiles.num_experts * (1 + self.mean_load / self.tiles.size))
         return min(self.tiles.shared + routed, self.tiles.total) if tiling.consumers > 1 else self.tiles.total
 
-    def _in_fp8(self, x: jax.Array, gather: bool) -> Tokens:
+    def _in_fp8(self, x: Tokens, gather: bool) -> Tokens:
         """With a scale for each row of each tile."""
         tiles = self.tiles
 
@@ -171,8 +174,8 @@ class Groups(NamedTuple):
             return (tile < 0) | (mosaic.rem(row, tiles.size) < routes.tile(jnp.maximum(tile, 0), tiles)[1])
 
         if not gather:
-            return fp8_mgpu.tokens_in_fp8(x, is_used, self.routes, interpret=self.interpret)
-        codes, scales = fp8_mgpu.tokens_in_fp8(x, interpret=self.interpret)
+            return fp8_mgpu.tokens_in_fp8(x.data, is_used, self.routes, interpret=self.interpret)
+        codes, scales = fp8_mgpu.tokens_in_fp8(x.data, interpret=self.interpret) if x.scales is None else x
         row = jnp.arange(tiles.rows)
         token = jnp.where(row < tiles.shared * tiles.size, row, self.routes.token)
         return Tokens(codes, scales.at[token].get(mode="clip"))

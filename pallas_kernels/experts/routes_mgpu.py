@@ -34,29 +34,36 @@ class OneToken(NamedTuple):
 type Routes = RouteMap | OneToken
 
 
-def dispatch(x: jax.Array, routes: Routes, tiles: RouteShape, *, in_fp8: bool, interpret: bool) -> Tokens:
+def dispatch(x: Tokens, routes: Routes, tiles: RouteShape, *, in_fp8: bool, interpret: bool) -> Tokens:
     """Copies each token to its rows: `[T, hidden]` -> `[tiles * size, hidden]`. The other rows are left unwritten.
 
     Grid: tokens. One that has no row on this device is not read.
     """
     tokens, k = (routes.slot if isinstance(routes, RouteMap) else routes.ids).shape
-    shape = tiles.total * tiles.size, x.shape[1]
+    shape = tiles.total * tiles.size, x.data.shape[1]
 
-    def read(x_ref: Ref, token: jax.Array) -> Callable[[Tokens, jax.Array], None]:
+    def read(x: Tokens, token: jax.Array) -> Callable[[Tokens, jax.Array], None]:
         """Returns what writes it to a row."""
-        if in_fp8:
-            rounded = fp8_mgpu.rounded(x_ref.at[pl.ds(token, 1)], interpret=interpret)
+        if in_fp8 and x.scales is None:
+            rounded = fp8_mgpu.rounded(x.data.at[pl.ds(token, 1)], interpret=interpret)
             return lambda out, row: fp8_mgpu.store(out, row, rounded)
-        values = mosaic.load(x_ref.at[token], mosaic.wide_layout(x.shape[1]))
-        return lambda out, row: mosaic.store(out.data.at[row], values)
+        values = mosaic.load(x.data.at[token], mosaic.wide_layout(shape[1]))
+        scale = x.scales[token] if in_fp8 else None
 
-    def kernel(x_ref: Ref, routes: Routes, out: Tokens) -> None:
+        def write(out: Tokens, row: jax.Array) -> None:
+            mosaic.store(out.data.at[row], values)
+            if in_fp8:
+                out.scales[row] = scale
+
+        return write
+
+    def kernel(x: Tokens, routes: Routes, out: Tokens) -> None:
         token = lax.axis_index("token")
         rows = [routes.row(token, j, tiles) for j in range(k)] + [token] * bool(tiles.shared)
 
         @pl.when(functools.reduce(jnp.maximum, rows) >= 0)
         def _() -> None:
-            write = read(x_ref, token)
+            write = read(x, token)
             for row in rows:
                 pl.when(row >= 0)(functools.partial(write, out, row))
 
@@ -64,7 +71,7 @@ def dispatch(x: jax.Array, routes: Routes, tiles: RouteShape, *, in_fp8: bool, i
         kernel,
         name="msa_dispatch",
         grid={"token": tokens},
-        out_type=[fp8_mgpu.shapes(shape) if in_fp8 else Tokens(jax.ShapeDtypeStruct(shape, x.dtype))],
+        out_type=[fp8_mgpu.shapes(shape) if in_fp8 else Tokens(jax.ShapeDtypeStruct(shape, x.data.dtype))],
         reduces_across_warps=in_fp8,
         interpret=interpret,
     )(x, routes)[0]

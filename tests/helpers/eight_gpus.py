@@ -19,6 +19,7 @@ from msa_jax.engine.device.runner import jitted_call
 from msa_jax.engine.host.batch import pack
 from msa_jax.engine.host.buckets import Sizes
 from msa_jax.parallel.mesh import AXES
+from msa_jax.weights.folding import fold_weights
 from msa_jax.weights.formats import in_format
 from msa_jax.weights.parameters import abstract_model, fill, specs
 from msa_jax.weights.placing import shard_model
@@ -35,10 +36,11 @@ def node(data, model):
     return jax.sharding.Mesh(np.reshape(devices, (data, model)), AXES)
 
 
-def traced_call(config, mesh, formats, bucket, sizes=SIZES):
+def traced_call(config, mesh, formats, bucket, sizes=SIZES, *, in_fp8=False):
     model = abstract_model(config, "bfloat16", "float8_e4m3fn")
     fill(model, {name: in_format(spec, formats.of(spec)) for name, spec in specs(model).items()})
     model = shard_model(model, mesh)
+    model = fold_weights(model) if in_fp8 else model
     graph, state = nnx.split((model, None))
     weights, tree = jax.tree.flatten(state)
 

@@ -19,9 +19,9 @@ NCCL_CALLS = {"sum": "kAllReduce", "gather": "kAllGather", "scatter": "kReduceSc
 COLLECTIVES = {"kCollectiveKernel", *NCCL_CALLS.values()}
 
 
-def compiled(shape, bucket):
+def compiled(shape, bucket, **options):
     """The launches, once it is seen that the collectives among them are those that `msa bench` charges for."""
-    traced = traced_call(LAYERS, node(*shape), Formats("mxfp8", "nvfp4"), bucket)
+    traced = traced_call(LAYERS, node(*shape), Formats("mxfp8", "nvfp4"), bucket, **options)
     launches, buffers = compiled_listings(traced)
     charged = [
         "kCollectiveKernel" if in_own_kernel(x) else NCCL_CALLS[x.kind] for x in list_collectives(traced.jaxpr.jaxpr)
@@ -62,3 +62,9 @@ def test_a_large_step_gathers_once_a_layer_and_the_host_takes_no_branch(shape, r
     assert not re.search(r"^\d+: kConditional", launches, re.MULTILINE)
     # With `model` ranks there are also six norms' rows, two routers' choices and the tokens.
     assert len(re.findall(r"\d+: kAllGather", launches)) == 2 + 9 * (shape[1] > 1)
+
+
+@pytest.mark.slow
+def test_rows_in_fp8_are_gathered_in_one_call_too():
+    launches = compiled((8, 1), Bucket(368, 16, 384, greedy=True), in_fp8=True)
+    assert len(re.findall(r"\d+: kAllGather", launches)) == 2

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from msa_jax import LLM, SamplingParams, make_mesh
+from msa_jax import LLM, ModelConfig, SamplingParams, make_mesh
+from msa_jax.engine.host.buckets import Bucket
 from msa_jax.parallel import collectives
 from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights import load_config
@@ -81,6 +82,15 @@ def test_m3_lowers_for_eight_gpus_and_only_activations_travel(shape, formats, bu
     assert (bucket.steps > 1) == (bucket_index == 2)
     assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted((kind, bucket.steps > 1) for kind in places)
     assert not re.search("collective_permute|collective_broadcast", text)
+
+
+def test_with_fp8_activations_a_row_travels_in_fp8():
+    layer, bucket = ModelConfig(sparse_layers=(False,), moe_layers=(True,)), Bucket(0, 16, 16, greedy=True)
+    traced = traced_call(layer, planned_mesh(8, 1), Formats("mxfp8", "nvfp4"), bucket, in_fp8=True)
+    # It has a scale, four experts and their weights, and says whether it is live.
+    assert ("gather", 8, 16 * (6144 + 4 + 4 * 4 + 4 * 4 + 1)) in collectives.list_collectives(traced.jaxpr.jaxpr)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"all_gather.*-> tensor<128x6144x(\w+)>", text) == ["f8E4M3FN"]
 
 
 @pytest.mark.gpu

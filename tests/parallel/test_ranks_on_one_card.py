@@ -5,6 +5,7 @@ A collective takes milliseconds that way, so this shows only correctness. XLA's 
 
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
@@ -46,7 +47,10 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(job, tmp_path_factory):
-    output = tmp_path_factory.mktemp("alone") / "out"
+    return on_one_device(job, tmp_path_factory.mktemp("alone") / "out")
+
+
+def on_one_device(job, output):
     subprocess.run([*job, "--output", output], env=os.environ | ONE_CARD, check=True, timeout=SECONDS)
     return records(output)
 
@@ -56,13 +60,14 @@ def records(path):
 
 
 @contextlib.contextmanager
-def eight_ranks(job, mesh, address, output):
+def ranks_of(job, mesh, address, output):
     """NCCL refuses two ranks on one card unless each claims a host of its own. Leaving the block kills them."""
     command = [*job, "--output", output, "--mesh", mesh, "--coordinator", address]
     shared = os.environ | ONE_CARD | {"JAX_COORDINATOR_BIND_ADDRESS": address}
+    count = math.prod(map(int, mesh.split("x")))
     ranks = [
-        subprocess.Popen([*command, "--process", f"{rank}/8"], env=shared | {"NCCL_HOSTID": f"rank{rank}"})
-        for rank in range(8)
+        subprocess.Popen([*command, "--process", f"{rank}/{count}"], env=shared | {"NCCL_HOSTID": f"rank{rank}"})
+        for rank in range(count)
     ]
     try:
         yield ranks
@@ -86,18 +91,26 @@ def assert_within_rounding(ours, expected):
 
 @pytest.mark.parametrize("mesh", ["1x8", "8x1"])
 def test_a_job_gives_one_devices_answers(job, alone, mesh, address, tmp_path):
-    with eight_ranks(job, mesh, address, tmp_path / "out") as ranks:
+    with ranks_of(job, mesh, address, tmp_path / "out") as ranks:
         assert [rank.wait(SECONDS) for rank in ranks] == [0] * 8
     assert_within_rounding(records(tmp_path / "out"), alone)
 
 
+def test_so_it_does_when_the_rows_travel_in_fp8(job, address, tmp_path):
+    job = [*job, "--activation-dtype", "float8_e4m3fn"]
+    with ranks_of(job, "2x1", address, tmp_path / "out") as ranks:
+        expected = on_one_device(job, tmp_path / "alone")
+        assert [rank.wait(SECONDS) for rank in ranks] == [0] * 2
+    assert_within_rounding(records(tmp_path / "out"), expected)
+
+
 def test_a_job_resumes_after_a_kill(job, alone, address, tmp_path):
     output, deadline = tmp_path / "out", time.monotonic() + SECONDS
-    with eight_ranks(job, "2x4", address, output) as ranks:
+    with ranks_of(job, "2x4", address, output) as ranks:
         while not (output.exists() and "\n" in output.read_text()):
             assert time.monotonic() < deadline and all(rank.poll() is None for rank in ranks)
             time.sleep(0.02)
     assert output.read_text().count("\n") < len(LINES)
-    with eight_ranks(job, "2x4", address, output) as ranks:
+    with ranks_of(job, "2x4", address, output) as ranks:
         assert [rank.wait(SECONDS) for rank in ranks] == [0] * 8
     assert_within_rounding(records(output), alone)

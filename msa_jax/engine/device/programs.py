@@ -66,7 +66,7 @@ class Program(Common):
         """The model's weights are arguments, which only offloading or a user's code could replace inside a step."""
         is_own = source_digest() is not None and written([self]) is not None  # As a part, it is written only once.
         at_rest = is_own and not host_arrays(weights)
-        return dataclasses.replace(self.options, weights_at_rest=at_rest, branches_on_device=True)
+        return dataclasses.replace(self.options, weights_at_rest=at_rest, branches_on_device=True, forward_only=True)
 
 
 class Compiled:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.experts import as_multiplied
 from pallas_kernels.options import H100
 from pallas_kernels.products import linears
 from pallas_kernels.products.folded import can_fold, fold
@@ -92,6 +93,32 @@ def test_linear(in_fp8, kind):
 def test_experts(in_fp8, tokens):
     """The most tokens get two consumers, which fetch them from where they lie."""
     check_experts(on_a_small_gpu(in_fp8), "nvfp4", tokens, experts=4, hidden=256, inner=128)
+
+
+def check_rounding_ahead(options, tokens, experts, hidden, inner):
+    """As on a mesh, two ranks round their own rows, and those are joined."""
+    rng, options = np.random.default_rng(0), dataclasses.replace(pk.Options.of(options), forward_only=True)
+    x = jnp.asarray(rng.normal(size=(tokens, hidden)) * rng.uniform(0.2, 2, (tokens, 1)), BF16)
+    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
+    stacks = [fold(random_weight(rng, shape, "nvfp4")[0]) for shape in shapes]
+    rest = rng.integers(0, experts + 1, (tokens, 1)), np.ones((tokens, 1), np.float32), *stacks, np.ones(tokens, bool)
+    halves = [as_multiplied(half, *stacks, backend=options) for half in jnp.split(x, 2)]
+    ahead = jax.tree.map(lambda *parts: jnp.concatenate(parts), *halves)
+    assert ahead.data.dtype == FP8
+    np.testing.assert_array_equal(*(np.float32(pk.expert_mlp(rows, *rest, backend=options)) for rows in (ahead, x)))
+
+
+@pytest.mark.parametrize("tokens", [6, 130])
+def test_tokens_that_were_rounded_ahead_give_the_same_bits(tokens):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the interpreter runs these kernels on a CPU")
+    check_rounding_ahead("interpret", tokens, experts=4, hidden=256, inner=128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "inner"), [(10, 384), (700, 384), (700, 1536)])
+def test_so_they_do_at_a_share_of_m3s_width(tokens, inner):
+    check_rounding_ahead(on_a_small_gpu("mosaic"), tokens, experts=8, hidden=2048, inner=inner)
 
 
 @pytest.mark.parametrize(("tokens", "inner"), [(1, 384), (16, 384), (3072, 3072), (8192, 384)])
