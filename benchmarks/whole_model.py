@@ -45,8 +45,10 @@ JOBS["8x1 fp8"] = JOBS["8x1"] + " --activation-dtype float8_e4m3fn"
 
 # For an H200: the loads that other engines have published figures for.
 _LONG = "all-sparse --kv-dtype float8_e4m3fn --weights nvfp4 --context 131072 --prefill 0 --chunk-size 128 --profile"
+_SERVED = f"{_MXFP8} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64"
 H200_COMMANDS = {
-    "mxfp8 clients": f"{_MXFP8} --mesh 1x8 --num-pages 4800 --requests 0 --prefill 0 --clients 64",
+    "mxfp8 clients": _SERVED,
+    "mxfp8 clients fp8": f"{_SERVED} --activation-dtype float8_e4m3fn",
     "128K 1x8": f"{_LONG} --mesh 1x8 --num-pages 16600 --requests 1,16",
     "128K 2x4": f"{_LONG} --mesh 2x4 --num-pages 29900 --requests 29",
 }
