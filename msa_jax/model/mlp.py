@@ -1,5 +1,7 @@
 """The two kinds of feed-forward block: a gated MLP, and a mixture of such MLPs."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -20,6 +22,10 @@ from pallas_kernels.experts import as_multiplied
 from pallas_kernels.products.quantized import Weight
 from pallas_kernels.router import choose_experts
 from pallas_kernels.router.reference import choose_by_scores
+
+MOST_ROWS_FOR_ALL = 128
+"""Up to this many rows of all `data` ranks, the shared expert is bound by its bytes. Each rank then runs it on all of
+them, among its routed experts, which saves five launches."""
 
 
 @fusable
@@ -80,18 +86,22 @@ class MoE(nnx.Module):
         """What this device's part of the experts adds to the output."""
         config, collectives, live = self.config, self.collectives, context.rows.live
         context.experts, weights = self._route_once(x, context, backend)
+        gate_up, down, shared = self.gate_up.get_value(), self.down.get_value(), self._shared_as_expert(len(x))
 
         # A device runs its experts on the rows of every `data` rank, and each rank gets its own rows back.
         # The experts of other devices fall outside the local range, and so add nothing here.
-        gate_up, down, shared = self.gate_up.get_value(), self.down.get_value(), self._shared_as_expert()
-        rows = as_multiplied(x, gate_up, down, backend=backend) if collectives.size(DATA) > 1 else x
+        ranks = collectives.size(DATA)
+        rows = as_multiplied(x, gate_up, down, backend=backend) if ranks > 1 and shared is None else x
         chosen, (rows, weights, all_live) = collectives.gather_ids(
             context.experts, (rows, weights, live), DATA, config.num_experts
         )
-        routed = (offloaded_expert_mlp if host_arrays((gate_up, down)) else pk.expert_mlp)(
+        # Every rank adds a `shared` expert to every row. The routed ones are made to count as often as that does.
+        copies = 1 if shared is None else ranks
+        expert_mlp: Any = offloaded_expert_mlp if host_arrays((gate_up, down)) else pk.expert_mlp
+        routed = expert_mlp(
             rows,
             collectives.own_experts(chosen, expert_axes(config, collectives.layout), down.shape[0]),
-            weights,
+            weights * copies,
             gate_up,
             down,
             all_live,
@@ -103,7 +113,7 @@ class MoE(nnx.Module):
         )
         routed = collectives.scatter(routed, DATA)
         if shared is not None:
-            return routed
+            return routed / copies
         x = jnp.where(live[:, None], x, 0)
         return routed + partial_result(self.shared, collectives, x, context, backend=backend)
 
@@ -135,10 +145,12 @@ class MoE(nnx.Module):
         experts, weights = self.route(x, live, forced=forced, backend=backend)
         return collectives.gather_ids(experts, weights, MODEL, self.config.num_experts)
 
-    def _shared_as_expert(self) -> tuple[Weight, Weight] | None:
+    def _shared_as_expert(self, num_rows: int) -> tuple[Weight, Weight] | None:
         """The shared expert's weights, if it can run as one more group of the routed experts' products."""
-        # With several `data` ranks, those products take the other ranks' rows too.
-        if self.collectives.size(DATA) > 1 or not can_fuse(self.shared) or self.shared.config != self.config:
+        ranks = self.collectives.size(DATA)
+        if ranks > 1 and (ranks * num_rows > MOST_ROWS_FOR_ALL or self.collectives.invariant):
+            return None
+        if not can_fuse(self.shared) or self.shared.config != self.config:
             return None
         gate_up, down = bare_weight(self.shared.gate_up), bare_weight(self.shared.down)
         if gate_up is None or down is None:

@@ -57,7 +57,9 @@ def expert_mlp(
         total_experts: How many the ids were chosen from, if more than these `E`. It tells what load to expect.
     """
     op, tokens = "expert_mlp", x
-    x = jnp.empty(x.data.shape, BF16) if isinstance(x, Tokens) else x
+    if isinstance(x, Tokens):
+        assert shared is None
+        x = jnp.empty(x.data.shape, BF16)  # Only its shape is used.
     check_array(op, "x", x, ("T", "hidden"))
     check_array(op, "expert_ids", expert_ids, (len(x), "k"), jnp.integer)
     check_array(op, "weights", weights, expert_ids.shape)

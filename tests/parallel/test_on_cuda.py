@@ -85,12 +85,12 @@ def test_m3_lowers_for_eight_gpus_and_only_activations_travel(shape, formats, bu
 
 
 def test_with_fp8_activations_a_row_travels_in_fp8():
-    layer, bucket = ModelConfig(sparse_layers=(False,), moe_layers=(True,)), Bucket(0, 16, 16, greedy=True)
+    layer, bucket = ModelConfig(sparse_layers=(False,), moe_layers=(True,)), Bucket(16, 16, 32, greedy=True)
     traced = traced_call(layer, planned_mesh(8, 1), Formats("mxfp8", "nvfp4"), bucket, in_fp8=True)
     # It has a scale, four experts and their weights, and says whether it is live.
-    assert ("gather", 8, 16 * (6144 + 4 + 4 * 4 + 4 * 4 + 1)) in collectives.list_collectives(traced.jaxpr.jaxpr)
+    assert ("gather", 8, 32 * (6144 + 4 + 4 * 4 + 4 * 4 + 1)) in collectives.list_collectives(traced.jaxpr.jaxpr)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert re.findall(r"all_gather.*-> tensor<128x6144x(\w+)>", text) == ["f8E4M3FN"]
+    assert re.findall(r"all_gather.*-> tensor<256x6144x(\w+)>", text) == ["f8E4M3FN"]
 
 
 @pytest.mark.gpu
