@@ -61,13 +61,8 @@ class Share(Collectives):
             case "sum":
                 return x
             case "gather":
-                return _copies(x, ranks, dim)
+                return jnp.concatenate([x] * ranks, dim)
             case "scatter":
                 return x[: len(x) // ranks]
             case "exchange":
-                return _copies(x[: len(x) // ranks], ranks, x.ndim - 1)
-
-
-def _copies(x: jax.Array, count: int, dim: int) -> jax.Array:
-    """End to end. A real collective writes them within its charged time, so this should add as little as it can."""
-    return jnp.tile(x, [count if axis == dim else 1 for axis in range(x.ndim)])
+                return jnp.concatenate([x[: len(x) // ranks]] * ranks, axis=-1)
