@@ -23,9 +23,9 @@ from pallas_kernels.products.quantized import Weight
 from pallas_kernels.router import choose_experts
 from pallas_kernels.router.reference import choose_by_scores
 
-MOST_ROWS_FOR_ALL = 128
-"""Up to this many rows of all `data` ranks, the shared expert is bound by its bytes. Each rank then runs it on all of
-them, among its routed experts, which saves five launches."""
+MOST_ROWS_FOR_ALL = 16
+"""Of all `data` ranks together, for each `model` rank that cuts the shared expert's width. With so few, a device gains
+by running that expert on all of them, among its routed ones, which saves five launches."""
 
 
 @fusable
@@ -147,8 +147,8 @@ class MoE(nnx.Module):
 
     def _shared_as_expert(self, num_rows: int) -> tuple[Weight, Weight] | None:
         """The shared expert's weights, if it can run as one more group of the routed experts' products."""
-        ranks = self.collectives.size(DATA)
-        if ranks > 1 and (ranks * num_rows > MOST_ROWS_FOR_ALL or self.collectives.invariant):
+        ranks, most_rows = self.collectives.size(DATA), MOST_ROWS_FOR_ALL * self.collectives.size(MODEL)
+        if ranks > 1 and (ranks * num_rows > most_rows or self.collectives.invariant):
             return None
         if not can_fuse(self.shared) or self.shared.config != self.config:
             return None
