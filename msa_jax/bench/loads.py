@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 import time
 from collections.abc import Generator, Sequence
 from typing import NamedTuple, cast
@@ -32,6 +33,8 @@ class _Moment(NamedTuple):
     """A closed loop after a call: its totals so far, and the seconds that the call's tokens were waited for."""
 
     time: float
+    busy: float
+    """The seconds for which this thread has worked."""
     charged: np.ndarray
     prefilled: int
     tokens: int
@@ -83,7 +86,8 @@ class Loads:
         steady: one that ended with prompts waiting would have counted their tokens and not their work.
         """
         loads = self if len(self.ranks) == self.llm.model.collectives.size(DATA) else self._with_all_ranks()
-        with contextlib.closing(loads._serve(clients * len(loads.ranks), prompt_len, output_len, params)) as serving:
+        serving = loads._serve(clients * len(loads.ranks), prompt_len, output_len, params)
+        with contextlib.closing(serving), _frozen_heap():
             moments = [next(serving)]
             for last in serving:
                 moments.append(last)
@@ -106,6 +110,7 @@ class Loads:
             "first_token_p99_ms": _percentile(first_tokens, 99),
             "between_tokens_ms": 1e3 * sum(pauses) / later_tokens if later_tokens else None,
             "pause_p99_ms": _percentile(pauses, 99),
+            "host_busy_percent": 100 * (last.busy - first.busy) / seconds,
         }
 
     def _with_all_ranks(self) -> "Loads":
@@ -125,7 +130,8 @@ class Loads:
         heard = {request: now for request in requests if not request.finish_reason}
         try:
             while True:
-                yield _Moment(now, self.meter.read(), self.engine.num_prefilled, tokens, first_tokens, pauses)
+                totals = time.thread_time(), self.meter.read(), self.engine.num_prefilled, tokens
+                yield _Moment(now, *totals, first_tokens, pauses)
                 while len(heard) < clients:
                     heard[self._submit(prompt_len, output_len, params, _CLIENT)] = now
                 pieces, now, first_tokens, pauses = self._step(), time.perf_counter(), [], []
@@ -175,6 +181,16 @@ class Loads:
             self.engine.abort(request)
         while not self.engine.idle:
             self.engine.step()
+
+
+@contextlib.contextmanager
+def _frozen_heap() -> Generator[None, None, None]:
+    """As in `msa serve`. A full collection would go through all of JAX, and no step runs meanwhile."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _percentile(seconds: list[float], percent: int) -> float | None:

@@ -254,6 +254,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
             "{clients} clients, {prompt_len} tokens in and {output_len} out: {tokens_per_s} tokens/s".format(**loop),
             "  to the first token: {first_token_ms} ms; 99% within {first_token_p99_ms}".format(**loop),
             "  between tokens: {between_tokens_ms} ms; 99% of pauses within {pause_p99_ms}".format(**loop),
+            "  the host is busy for {host_busy_percent}% of the time".format(**loop),
         ]
         if report["share"]:
             node = "  the node, modelled: {node_tokens_per_s} tokens/s; with all NCCL, {node_nccl_tokens_per_s}"

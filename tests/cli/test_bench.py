@@ -35,8 +35,9 @@ def config_only(tmp_path_factory):
 
 
 def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_only, monkeypatch):
-    # By the closed loop's clock, each call to the device takes a second.
-    monkeypatch.setattr(loads, "time", types.SimpleNamespace(perf_counter=itertools.count().__next__))
+    # By the closed loop's clock, each call to the device takes a second, and the host works for a quarter of that.
+    wall, busy = itertools.count(), itertools.count(0, 0.25)
+    monkeypatch.setattr(loads, "time", types.SimpleNamespace(perf_counter=wall.__next__, thread_time=busy.__next__))
     sizes = ["--requests", 1, "--context", 50, "--prefill", 40, "--chunk-size", 32, "--decode-steps", 2]
     arguments = ["bench", config_only, "--mesh", "2x4", "--weights", "nvfp4", "--layers", 2, "--vision", *sizes]
     status, out, _ = msa(*arguments, "--json", "--clients", 1, "--output-len", 4, "--seconds", 18)
@@ -50,6 +51,7 @@ def test_a_share_runs_from_a_config_and_counts_what_it_leaves_out(msa, config_on
     loop = report["closed_loop"]
     assert decode["ms"] > 0 and loop["first_token_ms"] > 0 and loop["between_tokens_ms"] > 0
     assert loop["tokens_per_s"] / loop["prompts_per_s"] == pytest.approx(4, rel=0.03)  # It has run until steady.
+    assert loop["host_busy_percent"] == pytest.approx(25)
     # Six small sums in XLA's kernel, two calls of NCCL, and one more after each call's two steps.
     assert decode["node_ms"] - decode["ms"] == pytest.approx((6 * 5.1 + 2.5 * 16) / 1e3)
     assert decode["node_nccl_ms"] - decode["ms"] == pytest.approx(8.5 * 16 / 1e3)
