@@ -54,7 +54,10 @@ PUBLISHED = {
     "128K, 58 requests": ("SGLang", 22.8, "128K 2x4", "decode 29 greedy"),
 }
 """Milliseconds a step on eight H200s, each with our job and case. docs/performance.md names the sources."""
-VLLM_TOKENS_A_SECOND = 1334
+SERVED = {
+    "MXFP8, 64 clients, 8K in and 1K out: output tokens a second": ("mxfp8 clients", "1,334 (vLLM)"),
+    "The same, with FP8 activations": ("mxfp8 clients fp8", ""),
+}
 AVERAGED = {"Decode and verify": DECODE, "Prefill": PREFILL, "Prefill with overlap": OVERLAPPING_PREFILL}
 HEADLINE_CASES = {
     "Prefill of 8,192 tokens at 128K, neighbours selecting similar blocks": "prefill-1x128K-overlap",
@@ -131,10 +134,10 @@ def node(results: Results) -> str:
         ours = [milliseconds(case[key]) for key in ("node_ms", "node_nccl_ms", "ms")]
         mesh = report["mesh"].replace("x", "×")
         rows.append([f"NVFP4, {label}: ms a step", mesh, f"**{ours[0]}**", *ours[1:], f"{theirs} ({engine})"])
-    loop = results["h200:mxfp8 clients"]["closed_loop"]
-    ours = [number(loop[key]) for key in ("node_tokens_per_s", "node_nccl_tokens_per_s", "tokens_per_s")]
-    label = "MXFP8, 64 clients, 8K in and 1K out: output tokens a second"
-    rows.append([label, "1×8", f"**{ours[0]}**", *ours[1:], f"{VLLM_TOKENS_A_SECOND:,} (vLLM)"])
+    for label, (job, theirs) in SERVED.items():
+        loop = results[f"h200:{job}"]["closed_loop"]
+        ours = [number(loop[key]) for key in ("node_tokens_per_s", "node_nccl_tokens_per_s", "tokens_per_s")]
+        rows.append([label, "1×8", f"**{ours[0]}**", *ours[1:], theirs])
     return table(["Eight H200s", "Mesh", "Node, modelled", "With NCCL alone", "Share, measured", "Published"], rows)
 
 
