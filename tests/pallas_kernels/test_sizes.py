@@ -72,8 +72,8 @@ def weight_shapes(kind, *shape):
         ("bf16", 8, 3072, 7),
         ("mxfp8", 1, 384, 6),
         ("nvfp4", 64, 384, 7),
-        ("mxfp8", 8192, 768, 5),
-        pytest.param("nvfp4", 8192, 3072, 6, marks=pytest.mark.slow),
+        ("mxfp8", 8192, 768, 6),
+        pytest.param("nvfp4", 8192, 3072, 7, marks=pytest.mark.slow),
     ],
 )
 def test_a_mixture_of_experts_lowers_for_cuda(kind, tokens, width, kernels):
