@@ -129,5 +129,5 @@ def test_the_experts_gradient_lowers_for_cuda_with_no_loop_of_the_reference(kind
     routing = Shape((8192, 4), jnp.float32), Shape((8192, 4), jnp.int32)
     shapes = Shape((8192, 6144), BF16), *routing, [like((128, 768, 6144)), like((128, 6144, 384))], Shape((8192,), bool)
     text = jax.jit(jax.grad(loss, (0, 1))).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("@mosaic_gpu") == 5
+    assert text.count("@mosaic_gpu") == 7
     assert "stablehlo.case" not in text
