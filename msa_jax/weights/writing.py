@@ -45,10 +45,7 @@ def _holding(lock: filelock.BaseFileLock) -> Iterator[None]:
     file = Path(lock.lock_file)
     made = [folder for folder in file.parents if not folder.exists()]
     try:
-        while not lock.is_locked:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # The last holder has just removed the folder.
-                lock.acquire()
+        _acquire(lock)
         yield
     finally:
         if lock.is_locked:
@@ -57,6 +54,18 @@ def _holding(lock: filelock.BaseFileLock) -> Iterator[None]:
         with contextlib.suppress(OSError):
             for folder in made:
                 folder.rmdir()
+
+
+def _acquire(lock: filelock.BaseFileLock) -> None:
+    """The last holder may remove the folder at any moment, which gives either error. A lasting one is raised."""
+    for tries_left in reversed(range(100)):
+        try:
+            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            return
+        except (FileExistsError, FileNotFoundError):
+            if not tries_left:
+                raise
 
 
 def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> None:

@@ -1,6 +1,8 @@
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,6 +22,16 @@ def test_writers_take_turns_even_if_each_removes_the_folder(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(100)))
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_a_folder_that_goes_while_it_is_made_is_made_again_but_a_file_in_its_place_is_an_error(tmp_path):
+    """`mkdir` finds the folder there, and then checks what it is."""
+    gone_once = itertools.chain([False], itertools.repeat(True))
+    with mock.patch.object(Path, "is_dir", side_effect=gone_once), locked(tmp_path):
+        assert len(list(tmp_path.iterdir())) == 1
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError), locked(tmp_path / "file"):
+        pass
 
 
 def test_a_file_has_one_claim_by_any_name_and_a_device_needs_none(tmp_path):
