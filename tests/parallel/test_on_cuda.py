@@ -78,9 +78,9 @@ def test_m3_lowers_for_eight_gpus_and_only_activations_travel(shape, formats, bu
         expected[back, data, data * rows * 6144 * 2] = 57
         places += (["gather"] * 4 + [back]) * 57
     assert collections.Counter(collectives.list_collectives(traced.jaxpr.jaxpr)) == expected
-    # A decode call loops over its steps, and nothing travels outside that loop.
+    # A call loops over its steps, even over one, and nothing travels outside that loop.
     assert (bucket.steps > 1) == (bucket_index == 2)
-    assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted((kind, bucket.steps > 1) for kind in places)
+    assert sorted(lowered_collectives(lowered.compiler_ir())) == sorted((kind, True) for kind in places)
     assert not re.search("collective_permute|collective_broadcast", text)
 
 
