@@ -190,6 +190,7 @@ class LLM:
         else:
             dtype, index_dtype, mtp = dtype or "bfloat16", index_dtype or "float8_e4m3fn", isinstance(draft, MTPDraft)
             dtypes: dict[str, Any] = {"dtype": dtype, "index_dtype": index_dtype, "kv_dtype": kv_dtype}
+            dtypes["activation_dtype"] = activation_dtype
             tower = load_vision_config(source) if vision else None
             formats, available = stored_formats(source), free_bytes(default_device(), mesh)
             budget_for = functools.partial(budget, config, formats, mesh=mesh, draft=draft, vision=tower, **dtypes)

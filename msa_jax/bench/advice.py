@@ -45,10 +45,11 @@ class Node:
     def of(
         cls, config: ModelConfig, format_of: FormatOf, card: Card, mesh: Mesh, available: int, **dtypes: Any
     ) -> "Node":
-        """`dtypes` are the three of `LLM`."""
+        """`dtypes` are those of `LLM`."""
         needs = budget(config, format_of, checked_sizes(config, None, None, None, cpu=False), mesh, **dtypes)
         shape, kv_dtype = (mesh.shape[DATA], mesh.shape[MODEL]), dtypes["kv_dtype"] or dtypes["dtype"]
-        return cls(Costs.of(config, format_of, card, shape, kv_dtype, dtypes["index_dtype"]), needs, available)
+        in_fp8 = dtypes.get("activation_dtype") is not None
+        return cls(Costs.of(config, format_of, card, shape, kv_dtype, dtypes["index_dtype"], in_fp8), needs, available)
 
     def pages(self, sizes: Sizes) -> int:
         """Longer chunks take more workspace, and so leave fewer."""

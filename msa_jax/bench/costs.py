@@ -6,7 +6,7 @@ It is for the Mosaic kernels, with even routing and no draft.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -19,6 +19,7 @@ from msa_jax.parallel.collectives import Collective
 from msa_jax.trees import num_bytes
 from msa_jax.weights.formats import FormatOf, in_format
 from msa_jax.weights.parameters import abstract_model, specs
+from pallas_kernels.products.folded import can_fold
 
 ITEMSIZE = 2
 """Activations are in BF16."""
@@ -36,11 +37,22 @@ _WIDENED = 4.4e12
 """The weights a second that the experts' products widen to BF16, however fast the memory is."""
 _ROW_PASSES = 11
 """How often a layer's norms read or write a row of the stream."""
+_FP8_TIME = 0.63
+"""Of a product's arithmetic in FP8, against BF16. It is fitted to the layers in docs/kernels.md."""
+_ROUNDING_SECONDS, _ROUNDING_PASSES = 4e-6, 3
+"""What rounding the tokens to FP8 adds to a layer's launches, and to its passes over a row."""
 
 
 class Weights(NamedTuple):
     number: float = 0
     num_bytes: float = 0
+    in_fp8: float = 0
+    """How many of them are multiplied in FP8."""
+
+    @property
+    def flops(self) -> float:
+        """For one row that passes through them all, counted as the FLOPs in BF16 that take as long."""
+        return 2 * (self.number - self.in_fp8 + _FP8_TIME * self.in_fp8)
 
 
 class Work(NamedTuple):
@@ -75,11 +87,13 @@ class Costs:
         shape: tuple[int, int],
         kv_dtype: DTypeLike,
         index_dtype: DTypeLike,
+        in_fp8: bool = False,
     ) -> "Costs":
         def total(is_experts: bool) -> Weights:
             own = [spec for spec in in_layers if spec.is_experts == is_experts]
             stored = [in_format(spec, format_of(spec)) for spec in own]
-            return Weights(sum(math.prod(spec.shape) for spec in own), num_bytes(stored))
+            folded = [weight for weight in stored if in_fp8 and can_fold(weight, weight.shape)]
+            return Weights(_count(stored), num_bytes(stored), _count(folded))
 
         every = specs(abstract_model(config, "bfloat16", index_dtype))
         in_layers = [spec for name, spec in every.items() if name.startswith("layers.")]
@@ -95,9 +109,11 @@ class Costs:
         """Seconds on one device, without the collectives."""
         config, rows = self.config, bucket.num_rows
         each = _LAYER_SECONDS + (self.data > 1) * _DATA_SECONDS + bool(bucket.chunk) * _PROMPT_SECONDS
+        rounds = bool(self.common.in_fp8 or self.experts.in_fp8)
+        each, passes = each + rounds * _ROUNDING_SECONDS, _ROW_PASSES + rounds * _ROUNDING_PASSES
         # The projections and the norms take the padding too. Only live rows go to an expert, or attend.
-        common = self._kernel(self.common.num_bytes / self.model, 2 * rows * self.common.number / self.model / _COMMON)
-        norms = self._kernel(config.num_layers * _ROW_PASSES * rows * config.hidden_size * ITEMSIZE)
+        common = self._kernel(self.common.num_bytes / self.model, rows * self.common.flops / self.model / _COMMON)
+        norms = self._kernel(config.num_layers * passes * rows * config.hidden_size * ITEMSIZE)
         head = config.vocab_size * config.hidden_size / self.model
         head = self._kernel(head * ITEMSIZE, 2 * bucket.num_requests * head / _COMMON)
         return (
@@ -112,10 +128,11 @@ class Costs:
     def collectives(self, bucket: Bucket) -> float:
         """Seconds, as `msa bench` charges them."""
         config, stream = self.config, bucket.num_rows * self.config.hidden_size * ITEMSIZE
+        gathered = stream // ITEMSIZE if self.experts.in_fp8 else stream
         sent = [
             (2 * config.num_layers + 1, Collective("sum", self.model, stream)),
             (2 * bucket.dealt * sum(config.sparse_layers), Collective("sum", self.model, 0)),
-            (sum(config.moe_layers), Collective("gather", self.data, stream)),
+            (sum(config.moe_layers), Collective("gather", self.data, gathered)),
             (sum(config.moe_layers), Collective("scatter", self.data, self.data * stream)),
         ]
         return sum(count * charge([each]).as_compiled for count, each in sent if each.ranks > 1) / 1e3
@@ -127,7 +144,7 @@ class Costs:
             return 0
         rows, chosen = self.data * (work.decoders + work.prompt_tokens), config.experts_per_token / config.num_experts
         reached = 1 - (1 - chosen) ** rows
-        flops = 2 * rows * chosen * self.experts.number / devices
+        flops = rows * chosen * self.experts.flops / devices
         # A device reads back the results of its own experts, and writes a sum for every rank's rows.
         combined = rows * config.experts_per_token / self.data + self.data * bucket.num_rows
         combining = self._kernel(sum(config.moe_layers) * combined * config.hidden_size * ITEMSIZE)
@@ -153,3 +170,7 @@ class Costs:
     def _kernel(self, num_bytes: float = 0, flops: float = 0) -> float:
         """Reading and multiplying overlap, though not wholly where they take about as long."""
         return math.hypot(num_bytes / self.card.bandwidth / _READING, flops / self.card.flops)
+
+
+def _count(weights: list[Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from msa_jax.checks import checked_choice, checked_float, checked_int
-from msa_jax.cli.options import EngineOptions, parse_mesh, with_engine_options
+from msa_jax.cli.options import DTYPES, EngineOptions, parse_mesh, with_engine_options
 
 if TYPE_CHECKING:
     from msa_jax.bench.cases import Bench
@@ -156,7 +156,7 @@ def _build(
     if not needed <= options["max_len"] <= config.max_positions:
         limit = min(options["max_len"], config.max_positions)
         raise ValueError(f"the requests grow to {needed} tokens, above the limit of {limit}; ask for shorter ones")
-    dtypes = {name: options[name] for name in ("dtype", "index_dtype", "kv_dtype")}
+    dtypes = {name: options[name] for name in DTYPES}
     tower = load_vision_config(pinned) if engine.vision else None
     parts = {"mesh": planned_mesh(*shape), "draft": options["draft"], "vision": tower}
     budget_for, available = (

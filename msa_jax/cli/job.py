@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
+from msa_jax.cli.options import DTYPES
 from msa_jax.engine.host.params import SamplingParams
 from msa_jax.progress import logged_bar
 from msa_jax.serving.jobs import files, inputs, stamps
@@ -110,7 +111,7 @@ def advised_sizes(job: Job, lines: range, is_openai: bool, given: dict[str, Any]
     max_tokens = job.settings.get("max_tokens", None if is_openai else SamplingParams().max_tokens)
     if not (means := mean_lengths(job.input, lines, max_tokens, defaults.max_len)):
         return {}
-    dtypes = {name: given[name] for name in ("dtype", "index_dtype", "kv_dtype")}
+    dtypes = {name: given[name] for name in DTYPES}
     available = free_bytes(default_device(), mesh)
     node = Node.of(config, stored_formats(source), card, mesh or planned_mesh(1, 1), available, **dtypes)
     # The lines that are done count too, so that a resumed job finds its programs compiled.

@@ -12,6 +12,9 @@ from typer import Option
 import msa_jax
 from msa_jax.speculative.drafts import Draft, DSparkDraft, MTPDraft, NGramDraft
 
+DTYPES = "dtype", "index_dtype", "kv_dtype", "activation_dtype"
+"""The arguments of `LLM` that decide its memory and its speed, beside the sizes."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions:

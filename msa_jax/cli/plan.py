@@ -38,6 +38,7 @@ def plan(
     dtype: Annotated[str, Option(help="bfloat16 or float32.")] = "bfloat16",
     index_dtype: Annotated[str, Option(help="float8_e4m3fn, bfloat16 or float32.")] = "float8_e4m3fn",
     kv_dtype: Annotated[str | None, Option(help="As --index-dtype. [default: --dtype]")] = None,
+    activation_dtype: Annotated[str | None, Option(help="float8_e4m3fn, for the large quantized products.")] = None,
     max_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer. [default: 32768]")] = None,
     max_batch: Annotated[int | None, Option(help="Requests at once on each data rank. [default: 128]")] = None,
     chunk_size: Annotated[int | None, Option(help="Prompt tokens a step on each data rank. [default: 8192]")] = None,
@@ -58,7 +59,9 @@ def plan(
     from msa_jax.bench.advice import Lengths, Node
     from msa_jax.engine.device.budget import budget, gib
     from msa_jax.engine.device.offloading import Asked, plan_offload
+    from msa_jax.model.dtypes import parse_dtype
     from msa_jax.parallel.mesh import planned_mesh
+    from msa_jax.weights.folding import FP8
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, load_vision_config, stored_formats
     from msa_jax.weights.offload import checked_offload
@@ -81,6 +84,8 @@ def plan(
     sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=False)
     format_of = stored_formats(source) if weights is None else choices[weights].of
     dtypes: dict[str, Any] = {"dtype": dtype, "index_dtype": index_dtype, "kv_dtype": kv_dtype}
+    if activation_dtype is not None:
+        dtypes["activation_dtype"] = parse_dtype("activation_dtype", activation_dtype, (FP8,))
     layers = checked_offload(parse_offload(offload), config)
 
     if is_job:

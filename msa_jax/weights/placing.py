@@ -25,7 +25,7 @@ from msa_jax.parallel.placement import Axes, Placement, placement
 from msa_jax.weights.formats import FormatOf, format_of, in_format
 from msa_jax.weights.offload import Footprint, to_host
 from msa_jax.weights.parameters import fill, specs, variables
-from pallas_kernels.products.folded import Folded
+from pallas_kernels.products.folded import Folded, can_fold, fold
 from pallas_kernels.products.packed import Packed, can_pack
 from pallas_kernels.products.quantized import GROUPS
 
@@ -44,14 +44,16 @@ def placed_like(like: Any, where: Placement, mesh: Mesh) -> jax.ShapeDtypeStruct
     return jax.ShapeDtypeStruct(where.stored_shape(like.shape), like.dtype, sharding=where.sharding(mesh, like.ndim))
 
 
-def footprint(model: Transformer, formats: FormatOf, mesh: Mesh | None) -> Footprint:
-    """Of an `abstract_model`, once it is loaded in these formats onto `mesh`."""
+def footprint(model: Transformer, formats: FormatOf, mesh: Mesh | None, folded: bool = False) -> Footprint:
+    """Of an `abstract_model`, once it is loaded in these formats onto `mesh`, and if asked, folded for FP8."""
     layout = mesh or planned_mesh(1, 1)
 
     def placed(weight: WeightSpec) -> Any:
         stored = in_format(weight, formats(weight))
         where = checked_placement(weight.name, weight.axes, stored, model.config, layout)
-        return jax.tree.map(lambda x: placed_like(x, where, layout), stored)
+        shapes = jax.tree.map(lambda x: placed_like(x, where, layout), stored)
+        folds = folded and can_fold(shapes, own_shape(shapes, where, layout))
+        return on_each_part(fold, shapes, where, layout) if folds else shapes
 
     return Footprint.of((weight, placed(weight)) for weight in specs(model).values())
 

@@ -6,8 +6,9 @@ import random
 
 import pytest
 
+from benchmarks.report import measured
 from msa_jax.bench.advice import Lengths, Node, advise
-from msa_jax.bench.cards import H100
+from msa_jax.bench.cards import H100, TIMED
 from msa_jax.engine.host.buckets import checked_sizes
 from msa_jax.parallel.mesh import planned_mesh
 from msa_jax.weights import load_config
@@ -16,13 +17,13 @@ from tests.helpers.simulation import Simulation
 
 M3, FP8 = load_config("minimax-m3"), "float8_e4m3fn"
 DEFAULTS = checked_sizes(M3, None, None, None, cpu=False)
+DTYPES = {"dtype": "bfloat16", "index_dtype": FP8, "kv_dtype": FP8}
 
 
 @functools.cache
 def node(data, model):
-    dtypes = {"dtype": "bfloat16", "index_dtype": FP8, "kv_dtype": FP8}
     mesh, available = planned_mesh(data, model), int(0.92 * H100.num_bytes)
-    return Node.of(M3, Formats("mxfp8", "nvfp4").of, H100, mesh, available, **dtypes)
+    return Node.of(M3, Formats("mxfp8", "nvfp4").of, H100, mesh, available, **DTYPES)
 
 
 def simulated(shape, sizes, job):
@@ -53,6 +54,27 @@ def test_advice_and_pacing_slow_no_job_and_the_estimates_hold(shape, job):
     advised, default, at_once = (simulated(shape, sizes, job) for sizes in (advice.sizes, DEFAULTS, unpaced))
     assert advised <= default <= 1.01 * at_once
     assert (advice.seconds, advice.default_seconds) == pytest.approx((advised, default), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "chunk_size"),
+    [
+        ("model:nvfp4 clients", None),
+        ("job:4x2", 684),
+        ("job:8x1", 342),
+        ("job:8x1 fp8", 342),
+        ("h200:mxfp8 clients", None),
+        ("h200:mxfp8 clients fp8", None),
+    ],
+)
+def test_an_endless_job_runs_about_as_fast_as_the_measured_loop(name, chunk_size):
+    report = measured()[name]
+    loop, mesh = report["closed_loop"], planned_mesh(*map(int, report["mesh"].split("x")))
+    dtypes = DTYPES | {"activation_dtype": FP8 if name.endswith(" fp8") else None}
+    roomy = Node.of(M3, Formats("mxfp8", report["weights"]).of, TIMED[report["device"]], mesh, 2**40, **dtypes)
+    job = Lengths(10**9, loop["prompt_len"], loop["output_len"])
+    seconds = roomy.seconds(checked_sizes(M3, None, loop["clients"], chunk_size, cpu=False), job)
+    assert job.requests * job.output / seconds == pytest.approx(loop["node_tokens_per_s"], rel=0.15)
 
 
 def test_short_requests_get_more_seats_unless_the_user_has_chosen():

@@ -96,6 +96,7 @@ def test_a_draft_is_counted(plan, tmp_path):
         ("--prompt-len", 100, "--prompt-len and --output-len go together"),
         ("--offload", 58, "offload is 58"),
         ("--weights", "int4", "--weights is 'int4'"),
+        ("--activation-dtype", "int8", "activation_dtype='int8' must be"),
         ("--mem-fraction", 2, "--mem-fraction is 2.0"),
         ("--revision", "v1", "only a Hub id has revisions"),
     ],
@@ -137,6 +138,17 @@ def test_the_fastest_mesh_that_fits_is_recommended_and_planned(plan):
     assert (status, flags) == (0, ["--mesh", best, "--max-batch", rows[best][0], "--chunk-size", rows[best][1]])
     assert len(rows) > 2 and "Nothing was timed on this card" in out
     assert out.endswith(plan("--weights", "mxfp8", "--gpu", "a100", *flags)[1])
+
+
+@pytest.mark.parametrize(("weights", "gains"), [("mxfp8", True), ("plain", False)])
+def test_fp8_activations_give_quantized_weights_speed_and_room(plan, weights, gains):
+    def figures(*options):
+        job = "--gpu", "h200", "--mesh", "1x8", "--prompt-len", 8192, "--output-len", 64
+        out = plan("--weights", weights, *job, "--max-batch", 64, "--chunk-size", 8192, *options)[1].replace(",", "")
+        return int(re.search(r"  1x8 .* (\d+)\n", out)[1]), int(re.search(r"(\d+) pages", out)[1])
+
+    before, after = figures(), figures("--activation-dtype", "float8_e4m3fn")
+    assert (after[0] > 1.05 * before[0] and after[1] > before[1]) if gains else after == before
 
 
 def test_a_job_that_fits_no_mesh_or_no_max_len_is_refused(plan):

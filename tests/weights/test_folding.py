@@ -7,10 +7,13 @@ import pytest
 from scipy import special
 
 from msa_jax import LLM, SamplingParams, load_model, save_model
+from msa_jax.engine.device.budget import Budget
+from msa_jax.model.offload import host_arrays
 from msa_jax.serving.jobs.digests import additions
 from msa_jax.serving.jobs.inputs import survey
 from msa_jax.serving.jobs.results import Results
 from msa_jax.serving.jobs.run import run_job
+from msa_jax.trees import num_bytes
 from msa_jax.weights.folding import activation_dtype_of
 from msa_jax.weights.parameters import parameters
 from pallas_kernels.products.folded import Folded
@@ -22,13 +25,13 @@ from tests.helpers.quantized import quantize
 from tests.parallel.test_meshes import results, start
 
 FP8, PROMPT = "float8_e4m3fn", PROMPTS[2]
+WIDTHS = {"hidden_size": 128, "intermediate_size": 256, "shared_intermediate_size": 64, "head_dim": 64}
+"""Two `model` ranks leave 128 columns of each weight but the shared expert's last, which cannot be folded."""
 
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
-    """Two `model` ranks leave 128 columns of each weight but the shared expert's last, which cannot be folded."""
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "shared_intermediate_size": 64, "head_dim": 64}
-    source = write_m3(tmp_path_factory.mktemp("m3"), sparse=(1,), moe=(1,), block_size=8, num_local_experts=4, **sizes)
+    source = write_m3(tmp_path_factory.mktemp("m3"), sparse=(1,), moe=(1,), block_size=8, num_local_experts=4, **WIDTHS)
     return quantize(source, tmp_path_factory.mktemp("twins"), "nvfp4")
 
 
@@ -82,6 +85,21 @@ def test_a_save_keeps_the_values(llm, twins, tmp_path):
 
 def test_the_programs_that_compile_during_the_load_are_the_right_ones(twins):
     assert_rehearsed(twins[0], num_pages=7, activation_dtype=FP8)
+
+
+@pytest.mark.parametrize("kind", ["mxfp8", "ct-mxfp4"])
+def test_the_pool_is_planned_beside_the_folded_weights(tmp_path, monkeypatch, kind):
+    """MXFP8 loses its groups' scales, and MXFP4 gains as many again. A pool of another size means other programs."""
+    source = write_m3(tmp_path / "source", sparse=(0,), moe=(1,), num_local_experts=4, **WIDTHS)
+    folder, planned = quantize(source, tmp_path, kind)[0], []
+    monkeypatch.setattr(Budget, "check", lambda needs, *_: planned.append(needs))
+    llm = engine(folder, None, activation_dtype=FP8)
+    assert planned[0].weights == num_bytes(parameters(llm.model)) != planned[0].footprint.whole
+
+    offloaded = parameters(engine(folder, None, activation_dtype=FP8, offload=1).model)
+    on_host, row_scales = num_bytes(host_arrays(offloaded)), 4 * 4 * (2 * 256 + 128)
+    assert planned[1].footprint.on_host(1) == on_host
+    assert 0 <= planned[1].weights - (num_bytes(offloaded) - on_host) <= row_scales
 
 
 def test_a_mesh_folds_as_one_device_does(twins):

@@ -33,13 +33,15 @@ class Budget(NamedTuple):
     request_pages: int
     """How many pages the longest request takes."""
     footprint: Footprint
-    """Of the model's own weights, with nothing offloaded."""
+    """Of the model's own weights as they are loaded, with nothing offloaded."""
+    resident: Footprint
+    """The same after any folding for FP8, which leaves offloaded experts as they are."""
     offloaded: int = 0
 
     def with_offload(self, count: int) -> "Budget":
         """With the routed experts of `count` layers in host memory."""
         weights, workspace = (
-            self.weights - self.footprint.on_host(count),
+            self.weights - self.resident.on_host(count),
             self.workspace + self.footprint.staging(count),
         )
         return self._replace(weights=weights, workspace=workspace, offloaded=count)
@@ -69,6 +71,7 @@ def budget(
     dtype: DTypeLike,
     index_dtype: DTypeLike | None,
     kv_dtype: DTypeLike | None,
+    activation_dtype: DTypeLike | None = None,
     draft: Draft | None = None,
     vision: VisionConfig | None = None,
 ) -> Budget:
@@ -78,7 +81,8 @@ def budget(
     mtp_modules = config.num_mtp_modules if isinstance(draft, MTPDraft) else 0
     model = abstract_model(config, dtype, index_dtype, mtp_modules, vision)
     own = footprint(model, format_of, mesh)
-    weights = own.whole
+    resident = own if activation_dtype is None else footprint(model, format_of, mesh, folded=True)
+    weights = resident.whole
     set_collectives(model, Collectives(mesh))
     page = num_bytes(jax.eval_shape(lambda: model.device_cache(1, kv_dtype)))
     if draft is not None:
@@ -91,7 +95,7 @@ def budget(
 
         page += state(2) - state(1)
     workspace = memory.workspace_bytes(config, sizes, model.dtype.itemsize, mesh)
-    return Budget(weights, workspace, page, sizes.pages_for(sizes.max_len), own)
+    return Budget(weights, workspace, page, sizes.pages_for(sizes.max_len), own, resident)
 
 
 def engine_sizes(sizes: Sizes, model: Transformer, drafter: Drafter | None) -> Sizes:
