@@ -22,6 +22,8 @@ if jax.default_backend() == "cpu":
     # These tests spend most of their time compiling small programs, which this shortens by a third.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+    # Tracing makes so many objects that the collector would take a twentieth of the time. A GPU needs its arrays freed.
+    gc.set_threshold(50_000)
 
 
 def pytest_configure(config):
