@@ -167,6 +167,10 @@ def in_fp8(source):
     whole, cut = parameters(alone.model), parameters(spread.model)
     by_columns = [name for name in whole if name.endswith(("down", "out.weight"))]
     assert all(isinstance(cut[name], Folded) for name in by_columns)
+    runner, dtypes = spread.engine.runner, dict.fromkeys(("dtype", "index_dtype", "kv_dtype"), "float32")
+    dtypes["activation_dtype"] = "float8_e4m3fn"
+    planned = budget(spread.model.config, stored_formats(source), runner.sizes, runner.mesh, **dtypes)
+    assert planned.weights == bytes_on(jax.devices()[3], runner.weights)
     return {
         "differ": [
             name for name in by_columns if not jax.tree.all(jax.tree.map(np.array_equal, whole[name], cut[name]))
