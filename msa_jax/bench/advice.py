@@ -13,6 +13,7 @@ from msa_jax.engine.device.memory import workspace_bytes
 from msa_jax.engine.host.buckets import Sizes, checked_sizes
 from msa_jax.engine.host.pacing import IDLE_A_RUNG, rungs
 from msa_jax.parallel.mesh import DATA, MODEL, Mesh, planned_mesh
+from msa_jax.weights.folding import is_fp8
 from msa_jax.weights.formats import FormatOf
 
 _BATCHES = (32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -48,7 +49,7 @@ class Node:
         """`dtypes` are those of `LLM`."""
         needs = budget(config, format_of, checked_sizes(config, None, None, None, cpu=False), mesh, **dtypes)
         shape, kv_dtype = (mesh.shape[DATA], mesh.shape[MODEL]), dtypes["kv_dtype"] or dtypes["dtype"]
-        in_fp8 = dtypes.get("activation_dtype") is not None
+        in_fp8 = is_fp8(dtypes.get("activation_dtype"))
         return cls(Costs.of(config, format_of, card, shape, kv_dtype, dtypes["index_dtype"], in_fp8), needs, available)
 
     def pages(self, sizes: Sizes) -> int:

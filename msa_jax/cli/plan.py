@@ -59,9 +59,7 @@ def plan(
     from msa_jax.bench.advice import Lengths, Node
     from msa_jax.engine.device.budget import budget, gib
     from msa_jax.engine.device.offloading import Asked, plan_offload
-    from msa_jax.model.dtypes import parse_dtype
     from msa_jax.parallel.mesh import planned_mesh
-    from msa_jax.weights.folding import FP8
     from msa_jax.weights.formats import MXFP8, NVFP4, Formats
     from msa_jax.weights.load import load_config, load_vision_config, stored_formats
     from msa_jax.weights.offload import checked_offload
@@ -84,8 +82,7 @@ def plan(
     sizes = checked_sizes(config, max_len, max_batch, chunk_size, cpu=False)
     format_of = stored_formats(source) if weights is None else choices[weights].of
     dtypes: dict[str, Any] = {"dtype": dtype, "index_dtype": index_dtype, "kv_dtype": kv_dtype}
-    if activation_dtype is not None:
-        dtypes["activation_dtype"] = parse_dtype("activation_dtype", activation_dtype, (FP8,))
+    dtypes["activation_dtype"] = activation_dtype
     layers = checked_offload(parse_offload(offload), config)
 
     if is_job:

@@ -15,11 +15,17 @@ from pallas_kernels.products.folded import Folded, can_fold, fold
 FP8 = "float8_e4m3fn"
 
 
+def is_fp8(activation_dtype: DTypeLike | None) -> bool:
+    """Checks a user's `activation_dtype`, which is that or None."""
+    if activation_dtype is not None:
+        parse_dtype("activation_dtype", activation_dtype, (FP8,))
+    return activation_dtype is not None
+
+
 def asks_for_fp8(activation_dtype: DTypeLike | None, options: pk.Options) -> bool:
-    """Checks a user's `activation_dtype`. Only the Hopper kernels and the reference can honour one."""
-    if activation_dtype is None:
+    """`is_fp8`, which only the Hopper kernels and the reference can honour."""
+    if not is_fp8(activation_dtype):
         return False
-    parse_dtype("activation_dtype", activation_dtype, (FP8,))
     on_another_gpu = options.platform == "gpu" and not options.device.is_hopper
     if options.backend == "triton" or (options.backend == "auto" and on_another_gpu):
         raise ValueError(

@@ -17,6 +17,7 @@ from msa_jax.speculative.drafter import Drafter
 from msa_jax.speculative.drafts import Draft, MTPDraft
 from msa_jax.speculative.loading import abstract_drafter
 from msa_jax.trees import num_bytes
+from msa_jax.weights.folding import is_fp8
 from msa_jax.weights.formats import FormatOf
 from msa_jax.weights.offload import REMEDY, Footprint, num_offloaded
 from msa_jax.weights.parameters import abstract_model, parameters
@@ -81,7 +82,7 @@ def budget(
     mtp_modules = config.num_mtp_modules if isinstance(draft, MTPDraft) else 0
     model = abstract_model(config, dtype, index_dtype, mtp_modules, vision)
     own = footprint(model, format_of, mesh)
-    resident = own if activation_dtype is None else footprint(model, format_of, mesh, folded=True)
+    resident = footprint(model, format_of, mesh, folded=True) if is_fp8(activation_dtype) else own
     weights = resident.whole
     set_collectives(model, Collectives(mesh))
     page = num_bytes(jax.eval_shape(lambda: model.device_cache(1, kv_dtype)))
